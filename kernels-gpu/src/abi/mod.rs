@@ -1,0 +1,30 @@
+//! Kernel arguments and the tables they point to, shared with the host.
+//!
+//! Everything is `repr(C)`: the PTX and the host are built by different compilers.
+//!
+//! # The launch contract
+//!
+//! Every kernel is an `unsafe fn` of one argument, and its `SAFETY` comments rest on this:
+//!
+//! 1. It is launched with the [`Bounds`](crate::kernel::Bounds) in the list. A multi-tensor kernel
+//!    gets `blocks_per_chunk` blocks for each [`Chunk`].
+//! 2. Every [`Ptr`] is aligned, live until the kernel ends, and points to as many valid values as
+//!    its field says (one, where it says nothing).
+//! 3. Every [`Operand`] present in a [`Column`] is live, aligned to its element, and as long as
+//!    the chunks of its tensor. A kernel for `f64` gets only `f64`, and the others never do.
+//! 4. What a kernel writes overlaps nothing else that it touches, except that an element-wise
+//!    output may be exactly one of the same tensor's inputs.
+
+mod control;
+mod linear;
+mod norm;
+mod pointer;
+mod table;
+mod update;
+
+pub use control::*;
+pub use linear::*;
+pub use norm::*;
+pub use pointer::*;
+pub use table::*;
+pub use update::*;

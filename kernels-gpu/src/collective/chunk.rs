@@ -1,0 +1,157 @@
+//! The multi-tensor loop: any number of tensors in one launch, of any length and alignment.
+//!
+//! A block takes a [`Span`] of one chunk. Which thread gets which element, and in what order,
+//! depends only on the element's index, so sums have the same bits at every alignment.
+
+use super::pack::Pack;
+use crate::abi::{CHUNK_LEN, Chunk, MAX_BLOCKS_PER_CHUNK, Operand, Ptr};
+use crate::device::thread;
+use crate::kernel::Bounds;
+use crate::rules::Real;
+
+/// The elements of one tensor that belong to this block. It may be empty.
+#[derive(Clone, Copy)]
+pub struct Span {
+    /// The tensor's index in every column.
+    pub tensor: u32,
+    start: u64,
+    len: u32,
+}
+
+impl Span {
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+}
+
+/// How a block covers its span: `THREADS` threads each take `PACKS` packs of `LANES` elements.
+pub struct Tiling<const THREADS: u32, const LANES: usize, const PACKS: usize>;
+
+impl<const THREADS: u32, const LANES: usize, const PACKS: usize> Tiling<THREADS, LANES, PACKS> {
+    /// Elements between one of a thread's packs and its next.
+    const STRIDE: u32 = THREADS * LANES as u32;
+    const SPAN_LEN: u32 = Self::STRIDE * PACKS as u32;
+    const BLOCKS_PER_CHUNK: u32 = CHUNK_LEN / Self::SPAN_LEN;
+
+    /// Bounds for a kernel with this tiling, leaving room for a block reduction.
+    pub const fn bounds(min_blocks: u32) -> Bounds {
+        assert!(CHUNK_LEN.is_multiple_of(Self::SPAN_LEN));
+        assert!(Self::BLOCKS_PER_CHUNK <= MAX_BLOCKS_PER_CHUNK);
+        let (shared_bytes, blocks_per_chunk) =
+            (super::reduce::SHARED_BYTES, Self::BLOCKS_PER_CHUNK);
+        Bounds { threads: THREADS, min_blocks, shared_bytes, blocks_per_chunk }
+    }
+
+    /// The span of block number `block`.
+    ///
+    /// # Safety
+    /// `chunks` is live, and `block` is below its length times the blocks for each chunk.
+    #[inline(always)]
+    pub unsafe fn span(chunks: Ptr<Chunk>, block: u32) -> Span {
+        // SAFETY: the caller's conditions.
+        let chunk = unsafe { chunks.read(block / Self::BLOCKS_PER_CHUNK) };
+        let offset = block % Self::BLOCKS_PER_CHUNK * Self::SPAN_LEN;
+        let len = chunk.len.saturating_sub(offset).min(Self::SPAN_LEN);
+        Span { tensor: chunk.tensor, start: chunk.start + u64::from(offset), len }
+    }
+
+    /// For each of this thread's elements in order, reads `inputs`, calls `rule` and writes
+    /// `outputs`.
+    ///
+    /// # Safety
+    /// `span` is this block's alone, and every operand present is live and covers it. An output
+    /// is exactly one of the inputs or overlaps nothing else in the launch.
+    #[inline(always)]
+    pub unsafe fn map<R: Real, const IN: usize, const OUT: usize>(
+        span: Span,
+        inputs: [Operand; IN],
+        outputs: [Operand; OUT],
+        mut rule: impl FnMut([R; IN]) -> [R; OUT],
+    ) {
+        let aligned = Pack::<LANES>::are_aligned::<R, _>(inputs)
+            & Pack::<LANES>::are_aligned::<R, _>(outputs);
+        let wide_len = if aligned { span.len - span.len % LANES as u32 } else { 0 };
+        let first = thread::thread_idx_x() * LANES as u32;
+        let start_of = |pack: usize| first + pack as u32 * Self::STRIDE;
+
+        // Every load starts before the first is used, or too few bytes would be in flight.
+        let mut loaded = [[Pack::<LANES>::ZERO; IN]; PACKS];
+        for pack in 0..PACKS {
+            if start_of(pack) < wide_len {
+                // SAFETY: the pack is aligned, inside the span and this thread's alone.
+                loaded[pack] = unsafe { load::<R, _, _>(inputs, span, start_of(pack)) };
+            }
+        }
+        for pack in 0..PACKS {
+            if start_of(pack) < wide_len {
+                // SAFETY: as for the load.
+                unsafe { finish(loaded[pack], inputs, outputs, span, start_of(pack), &mut rule) };
+            }
+        }
+
+        // The ragged end of a tensor, or all of an unaligned one, goes an element at a time.
+        if wide_len == span.len {
+            return;
+        }
+        let mut offset = first;
+        while offset < span.len {
+            if offset >= wide_len {
+                // SAFETY: the element is inside the span, and in one of this thread's packs.
+                unsafe {
+                    let element = load::<R, 1, _>(inputs, span, offset);
+                    finish(element, inputs, outputs, span, offset, &mut rule);
+                }
+            }
+            offset += 1;
+            if offset.is_multiple_of(LANES as u32) {
+                offset += Self::STRIDE - LANES as u32;
+            }
+        }
+    }
+}
+
+/// # Safety
+/// [`Pack::load`]'s conditions hold for every input, `offset` elements into `span`.
+#[inline(always)]
+unsafe fn load<R: Real, const N: usize, const IN: usize>(
+    inputs: [Operand; IN],
+    span: Span,
+    offset: u32,
+) -> [Pack<N>; IN] {
+    let mut packs = [Pack::ZERO; IN];
+    for input in 0..IN {
+        // SAFETY: the caller's conditions.
+        packs[input] = unsafe { Pack::load::<R>(inputs[input], span.start + u64::from(offset)) };
+    }
+    packs
+}
+
+/// Decodes one pack of each input, applies `rule` to each lane, and stores the results.
+///
+/// # Safety
+/// [`Pack::store`]'s conditions hold for every output, `offset` elements into `span`.
+#[inline(always)]
+unsafe fn finish<R: Real, const N: usize, const IN: usize, const OUT: usize>(
+    packs: [Pack<N>; IN],
+    inputs: [Operand; IN],
+    outputs: [Operand; OUT],
+    span: Span,
+    offset: u32,
+    rule: &mut impl FnMut([R; IN]) -> [R; OUT],
+) {
+    let mut values = [[R::ZERO; N]; IN];
+    for input in 0..IN {
+        values[input] = packs[input].decode(inputs[input]);
+    }
+    let mut results = [[R::ZERO; N]; OUT];
+    for lane in 0..N {
+        let result = rule(core::array::from_fn(|input| values[input][lane]));
+        for output in 0..OUT {
+            results[output][lane] = result[output];
+        }
+    }
+    for output in 0..OUT {
+        // SAFETY: the caller's conditions.
+        unsafe { Pack::store(outputs[output], span.start + u64::from(offset), results[output]) };
+    }
+}

@@ -1,0 +1,5 @@
+//! What a block's threads do together, written once for every kernel.
+
+pub mod chunk;
+pub mod pack;
+pub mod reduce;

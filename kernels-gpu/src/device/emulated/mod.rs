@@ -1,0 +1,147 @@
+//! The device layer on the CPU. Each function has the conditions of its twin in `gpu.rs`, and
+//! reports a [`Fault`](scheduler::Fault) where it can see one broken.
+
+pub mod scheduler;
+
+pub mod thread {
+    use super::scheduler::{self, Wait};
+
+    #[inline]
+    pub fn thread_idx_x() -> u32 {
+        scheduler::position().thread
+    }
+
+    #[inline]
+    pub fn block_idx_x() -> u32 {
+        scheduler::position().block
+    }
+
+    /// # Safety
+    /// Every thread of the block makes this call.
+    #[track_caller]
+    pub unsafe fn sync_threads() {
+        scheduler::wait(Wait::Barrier(core::panic::Location::caller()));
+    }
+}
+
+pub mod warp {
+    use super::scheduler;
+
+    #[inline]
+    pub fn lane_id() -> u32 {
+        scheduler::position().thread % crate::device::WARP_SIZE
+    }
+
+    /// # Safety
+    /// Every lane of the warp makes this call.
+    pub unsafe fn shuffle_xor(value: u32, mask: u32) -> u32 {
+        scheduler::exchange(value, lane_id() ^ mask)
+    }
+}
+
+pub mod shared {
+    use super::scheduler;
+
+    /// # Safety
+    /// The word was written before the last barrier.
+    pub unsafe fn load(offset: u32) -> u32 {
+        scheduler::with_shared(offset, |word| *word)
+    }
+
+    /// # Safety
+    /// No other thread uses the word between the last barrier and the next.
+    pub unsafe fn store(offset: u32, word: u32) {
+        scheduler::with_shared(offset, |slot| *slot = word);
+    }
+}
+
+pub mod global {
+    use core::sync::atomic::{AtomicU64, Ordering};
+
+    use super::scheduler::{self, Fault};
+
+    #[inline]
+    fn aligned(address: u64, bytes: usize) -> *mut u8 {
+        if !address.is_multiple_of(bytes as u64) {
+            scheduler::fail(Fault::Misaligned { address, bytes });
+        }
+        address as *mut u8
+    }
+
+    /// # Safety
+    /// The 2, 4, 8 or 16 `bytes` are live.
+    #[inline]
+    pub unsafe fn load(address: u64, bytes: usize) -> [u32; 4] {
+        let mut words = [0; 4];
+        // SAFETY: the caller's condition, and `words` holds 16 bytes.
+        unsafe { aligned(address, bytes).copy_to_nonoverlapping(words.as_mut_ptr().cast(), bytes) };
+        words
+    }
+
+    /// # Safety
+    /// The 2, 4, 8 or 16 `bytes` are live.
+    #[inline]
+    pub unsafe fn store(address: u64, bytes: usize, words: [u32; 4]) {
+        // SAFETY: the caller's condition, and `words` holds 16 bytes.
+        unsafe { aligned(address, bytes).copy_from_nonoverlapping(words.as_ptr().cast(), bytes) };
+    }
+
+    /// # Safety
+    /// The word is live, and the host only accesses it atomically.
+    pub unsafe fn store_for_host(address: u64, word: u64) {
+        // SAFETY: the caller's conditions, and the alignment is checked.
+        unsafe { AtomicU64::from_ptr(aligned(address, 8).cast()) }.store(word, Ordering::Relaxed);
+    }
+}
+
+pub mod convert {
+    use half::{bf16, f16};
+
+    #[inline]
+    fn split(word: u32) -> [u16; 2] {
+        [word as u16, (word >> 16) as u16]
+    }
+
+    #[inline]
+    fn join([low, high]: [u16; 2]) -> u32 {
+        u32::from(low) | u32::from(high) << 16
+    }
+
+    pub fn unpack_f16(word: u32) -> [f32; 2] {
+        split(word).map(|bits| f16::from_bits(bits).to_f32())
+    }
+
+    pub fn pack_f16(pair: [f32; 2]) -> u32 {
+        join(pair.map(|value| f16::from_f32(value).to_bits()))
+    }
+
+    pub fn unpack_bf16(word: u32) -> [f32; 2] {
+        split(word).map(|bits| bf16::from_bits(bits).to_f32())
+    }
+
+    pub fn pack_bf16(pair: [f32; 2]) -> u32 {
+        join(pair.map(|value| bf16::from_f32(value).to_bits()))
+    }
+}
+
+pub mod math {
+    #[inline]
+    pub fn sqrt_f32(x: f32) -> f32 {
+        x.sqrt()
+    }
+
+    #[inline]
+    pub fn sqrt_f64(x: f64) -> f64 {
+        x.sqrt()
+    }
+
+    #[inline]
+    pub fn fma_f32(a: f32, b: f32, c: f32) -> f32 {
+        a.mul_add(b, c)
+    }
+
+    #[inline]
+    pub fn fma_f64(a: f64, b: f64, c: f64) -> f64 {
+        a.mul_add(b, c)
+    }
+}

@@ -1,0 +1,245 @@
+//! Runs a kernel on the CPU: one block after another, each thread a coroutine.
+//!
+//! A thread runs until it ends or must wait. A warp's lanes meet at shuffles, and a block's warps
+//! meet at barriers. This checks indexing and arithmetic; it says nothing about memory ordering.
+
+use core::cell::{Cell, RefCell};
+use core::panic::Location;
+use core::ptr;
+use std::vec::Vec;
+
+use corosensei::stack::DefaultStack;
+use corosensei::{Coroutine, CoroutineResult, Yielder};
+
+use crate::device::WARP_SIZE;
+use crate::kernel::Entry;
+
+/// Unoptimised kernels have large frames. Pages that are never touched cost nothing.
+const STACK_BYTES: usize = 1 << 20;
+
+/// A NaN, so that a read of shared memory that nothing wrote shows in the result.
+const POISON: u32 = u32::MAX;
+
+/// Something that would hang a GPU or stop it with an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Fault {
+    #[error("some threads of block {block} missed a barrier")]
+    MissedBarrier { block: u32 },
+    #[error("some lanes of a warp in block {block} missed a shuffle")]
+    MissedShuffle { block: u32 },
+    #[error("an access of {bytes} bytes at {address:#x} is misaligned")]
+    Misaligned { address: u64, bytes: usize },
+    #[error("offset {offset} is misaligned or outside the block's shared memory")]
+    SharedAccess { offset: u32 },
+    #[error("there is no memory for the threads' stacks")]
+    NoStacks,
+}
+
+/// Why a thread is not running.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Wait {
+    Shuffle,
+    Barrier(&'static Location<'static>),
+    Failed(Fault),
+    Finished,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Position {
+    pub block: u32,
+    pub thread: u32,
+}
+
+type Thread = Coroutine<(), Wait, (), DefaultStack>;
+type Lanes = [Cell<u32>; WARP_SIZE as usize];
+
+std::thread_local! {
+    static POSITION: Cell<Position> = const { Cell::new(Position { block: 0, thread: 0 }) };
+    /// The running thread's way back to the scheduler, or null between launches.
+    static YIELDER: Cell<*const Yielder<(), Wait>> = const { Cell::new(ptr::null()) };
+    /// What each lane offers to the pending shuffle, and what each offered to the last one.
+    static OFFERED: Lanes = const { [const { Cell::new(0) }; _] };
+    static DELIVERED: Lanes = const { [const { Cell::new(0) }; _] };
+    static SHARED: RefCell<Vec<u32>> = const { RefCell::new(Vec::new()) };
+}
+
+#[inline]
+pub(super) fn position() -> Position {
+    POSITION.get()
+}
+
+/// Hands control to the scheduler until the other threads have caught up.
+pub(super) fn wait(reason: Wait) {
+    let yielder = YIELDER.replace(ptr::null());
+    // SAFETY: it is non-null only while the coroutine that owns it is the one running.
+    unsafe { yielder.as_ref() }.expect("device code runs inside a launch").suspend(reason);
+    YIELDER.set(yielder);
+}
+
+/// Ends the launch.
+#[cold]
+pub(super) fn fail(fault: Fault) -> ! {
+    wait(Wait::Failed(fault));
+    unreachable!("a failed thread is never resumed")
+}
+
+/// Offers `value` to the warp and returns what lane `source` offered.
+pub(super) fn exchange(value: u32, source: u32) -> u32 {
+    OFFERED.with(|lanes| lanes[(position().thread % WARP_SIZE) as usize].set(value));
+    wait(Wait::Shuffle);
+    DELIVERED.with(|lanes| lanes[source as usize].get())
+}
+
+pub(super) fn with_shared<T>(offset: u32, access: impl FnOnce(&mut u32) -> T) -> T {
+    let result = SHARED.with_borrow_mut(|words| {
+        words.get_mut(offset as usize / 4).filter(|_| offset.is_multiple_of(4)).map(access)
+    });
+    result.unwrap_or_else(|| fail(Fault::SharedAccess { offset }))
+}
+
+/// An emulated multiprocessor. It keeps its threads' stacks between launches.
+#[derive(Default)]
+pub struct Machine {
+    stacks: Vec<DefaultStack>,
+}
+
+impl Machine {
+    /// A machine with no stacks yet.
+    pub const fn new() -> Self {
+        Self { stacks: Vec::new() }
+    }
+
+    /// Runs `blocks` blocks of a kernel to their end.
+    ///
+    /// # Safety
+    /// `args` points to the kernel's argument, which meets the contract in [`crate::abi`].
+    pub unsafe fn launch(
+        &mut self,
+        entry: &Entry,
+        blocks: u32,
+        args: *const (),
+    ) -> Result<(), Fault> {
+        let count = entry.bounds.threads as usize;
+        while self.stacks.len() < count {
+            self.stacks.push(DefaultStack::new(STACK_BYTES).map_err(|_| Fault::NoStacks)?);
+        }
+        let body = entry.thread;
+        let run = move |yielder: &Yielder<(), Wait>, ()| {
+            YIELDER.set(yielder);
+            // SAFETY: the caller's condition.
+            unsafe { body(args) };
+            YIELDER.set(ptr::null());
+        };
+        let mut threads = Vec::with_capacity(count);
+        for block in 0..blocks {
+            SHARED.with_borrow_mut(|words| {
+                words.clear();
+                words.resize(entry.bounds.shared_bytes as usize / 4, POISON);
+            });
+            let stacks = self.stacks.drain(self.stacks.len() - count..);
+            threads.extend(stacks.map(|stack| Thread::with_stack(stack, run)));
+            let outcome = run_block(block, &mut threads);
+            self.stacks.extend(threads.drain(..).map(|mut thread| {
+                // SAFETY: kernels own nothing that needs dropping, so a fault may abandon them.
+                unsafe { thread.force_reset() };
+                thread.into_stack()
+            }));
+            outcome?;
+        }
+        Ok(())
+    }
+}
+
+fn run_block(block: u32, threads: &mut [Thread]) -> Result<(), Fault> {
+    loop {
+        let mut reached = None;
+        for (warp, lanes) in (0..).zip(threads.chunks_mut(WARP_SIZE as usize)) {
+            let stop = run_warp(block, warp, lanes)?;
+            if *reached.get_or_insert(stop) != stop {
+                return Err(Fault::MissedBarrier { block });
+            }
+        }
+        if reached == Some(Wait::Finished) {
+            return Ok(());
+        }
+    }
+}
+
+/// Runs a warp through its shuffles, until it ends or reaches a barrier.
+fn run_warp(block: u32, warp: u32, lanes: &mut [Thread]) -> Result<Wait, Fault> {
+    loop {
+        let mut reached = None;
+        for (thread, lane) in (warp * WARP_SIZE..).zip(&mut *lanes) {
+            POSITION.set(Position { block, thread });
+            let stop = match lane.resume(()) {
+                CoroutineResult::Yield(Wait::Failed(fault)) => return Err(fault),
+                CoroutineResult::Yield(reason) => reason,
+                CoroutineResult::Return(()) => Wait::Finished,
+            };
+            match *reached.get_or_insert(stop) {
+                first if first == stop => {}
+                first if first == Wait::Shuffle || stop == Wait::Shuffle => {
+                    return Err(Fault::MissedShuffle { block });
+                }
+                _ => return Err(Fault::MissedBarrier { block }),
+            }
+        }
+        match reached {
+            Some(Wait::Shuffle) => DELIVERED.with(|delivered| {
+                OFFERED.with(|offered| delivered.iter().zip(offered).for_each(|(d, o)| d.swap(o)));
+            }),
+            stop => return Ok(stop.unwrap_or(Wait::Finished)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::device::{global, shared, thread, warp};
+    use crate::kernel::Bounds;
+
+    fn run(thread: unsafe fn(*const ())) -> Result<(), Fault> {
+        let bounds = Bounds { threads: 64, min_blocks: 1, shared_bytes: 8, blocks_per_chunk: 1 };
+        let entry = Entry { module: "test", name: "test", bounds, thread };
+        let buffer = [0_u128; 2];
+        // SAFETY: these kernels read at most the 32 bytes of `buffer`. The conditions that they
+        // break on purpose are the ones that the emulator checks.
+        unsafe { Machine::new().launch(&entry, 2, buffer.as_ptr().cast()) }
+    }
+
+    #[test]
+    fn a_barrier_that_a_warp_or_a_lane_misses_is_reported() {
+        fn up_to<const THREADS: u32>(_: *const ()) {
+            if thread::block_idx_x() == 0 || thread::thread_idx_x() < THREADS {
+                // SAFETY: see `run`.
+                unsafe { thread::sync_threads() };
+            }
+        }
+        assert_eq!(run(up_to::<64>), Ok(()));
+        assert_eq!(run(up_to::<32>), Err(Fault::MissedBarrier { block: 1 }));
+        assert_eq!(run(up_to::<63>), Err(Fault::MissedBarrier { block: 1 }));
+    }
+
+    #[test]
+    fn a_shuffle_that_a_lane_misses_is_reported() {
+        let outcome = run(|_| {
+            if warp::lane_id() != 7 {
+                // SAFETY: see `run`.
+                unsafe { warp::shuffle_xor(0, 1) };
+            }
+        });
+        assert_eq!(outcome, Err(Fault::MissedShuffle { block: 0 }));
+    }
+
+    #[test]
+    fn bad_addresses_are_reported() {
+        // SAFETY: see `run`.
+        let wide = run(|buffer| _ = unsafe { global::load(buffer as u64 + 8, 16) });
+        assert!(matches!(wide, Err(Fault::Misaligned { bytes: 16, .. })));
+        // SAFETY: see `run`.
+        let outside = run(|_| unsafe { shared::store(8, 0) });
+        assert_eq!(outside, Err(Fault::SharedAccess { offset: 8 }));
+    }
+}

@@ -1,0 +1,254 @@
+//! The device layer in PTX, for sm_80 and later.
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // `cargo xtask build-ptx` refuses PTX in which this survives.
+    core::intrinsics::abort()
+}
+
+pub mod thread {
+    use core::arch::nvptx;
+
+    #[inline(always)]
+    pub fn thread_idx_x() -> u32 {
+        // SAFETY: reads a special register.
+        unsafe { nvptx::_thread_idx_x() as u32 }
+    }
+
+    #[inline(always)]
+    pub fn block_idx_x() -> u32 {
+        // SAFETY: reads a special register.
+        unsafe { nvptx::_block_idx_x() as u32 }
+    }
+
+    /// # Safety
+    /// Every thread of the block makes this call.
+    #[inline(always)]
+    pub unsafe fn sync_threads() {
+        // SAFETY: the caller's condition.
+        unsafe { nvptx::_syncthreads() }
+    }
+}
+
+pub mod warp {
+    use core::arch::asm;
+
+    #[inline(always)]
+    pub fn lane_id() -> u32 {
+        super::thread::thread_idx_x() % crate::device::WARP_SIZE
+    }
+
+    /// The `value` of lane `lane_id() ^ mask`.
+    ///
+    /// # Safety
+    /// Every lane of the warp makes this call.
+    #[inline(always)]
+    pub unsafe fn shuffle_xor(value: u32, mask: u32) -> u32 {
+        let result;
+        // SAFETY: the caller's condition makes the full member mask true.
+        unsafe {
+            asm!(
+                "shfl.sync.bfly.b32 {}, {}, {}, 31, -1;",
+                out(reg32) result, in(reg32) value, in(reg32) mask,
+                options(nostack, nomem),
+            );
+        }
+        result
+    }
+}
+
+pub mod shared {
+    use core::arch::{asm, global_asm};
+
+    // Rust has no attribute for shared memory. The launch gives this array its size.
+    global_asm!(".extern .shared .align 16 .b8 smem[];");
+
+    #[inline(always)]
+    fn address(offset: u32) -> u32 {
+        let base: u32;
+        // SAFETY: takes a symbol's address.
+        unsafe { asm!("mov.u32 {}, smem;", out(reg32) base, options(pure, nomem, nostack)) };
+        base + offset
+    }
+
+    /// # Safety
+    /// The word at `offset` is aligned, inside the launch's shared memory, and was written before
+    /// the last barrier.
+    #[inline(always)]
+    pub unsafe fn load(offset: u32) -> u32 {
+        let word;
+        // SAFETY: the caller's conditions.
+        unsafe {
+            asm!(
+                "ld.shared.b32 {}, [{}];",
+                out(reg32) word, in(reg32) address(offset),
+                options(nostack, readonly),
+            );
+        }
+        word
+    }
+
+    /// # Safety
+    /// The word at `offset` is aligned, inside the launch's shared memory, and no other thread
+    /// uses it between the last barrier and the next.
+    #[inline(always)]
+    pub unsafe fn store(offset: u32, word: u32) {
+        // SAFETY: the caller's conditions.
+        unsafe {
+            asm!(
+                "st.shared.b32 [{}], {};",
+                in(reg32) address(offset), in(reg32) word,
+                options(nostack),
+            );
+        }
+    }
+}
+
+/// In `asm!` because the compiler splits wide accesses of small elements, and uses generic
+/// addressing for pointers read from a table.
+pub mod global {
+    use core::arch::asm;
+
+    /// Reads 2, 4, 8 or 16 `bytes` into the first words of the result.
+    ///
+    /// # Safety
+    /// The bytes are live, aligned to their number, and no other thread is writing them.
+    #[inline(always)]
+    pub unsafe fn load(address: u64, bytes: usize) -> [u32; 4] {
+        let [mut a, mut b, mut c, mut d] = [0; 4];
+        // SAFETY: the caller's conditions.
+        unsafe {
+            match bytes {
+                2 => asm!(
+                    "ld.global.u16 {}, [{}];",
+                    out(reg32) a, in(reg64) address,
+                    options(nostack, readonly),
+                ),
+                4 => asm!(
+                    "ld.global.b32 {}, [{}];",
+                    out(reg32) a, in(reg64) address,
+                    options(nostack, readonly),
+                ),
+                8 => asm!(
+                    "ld.global.v2.b32 {{{}, {}}}, [{}];",
+                    out(reg32) a, out(reg32) b, in(reg64) address,
+                    options(nostack, readonly),
+                ),
+                _ => asm!(
+                    "ld.global.v4.b32 {{{}, {}, {}, {}}}, [{}];",
+                    out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address,
+                    options(nostack, readonly),
+                ),
+            }
+        }
+        [a, b, c, d]
+    }
+
+    /// Writes the first 2, 4, 8 or 16 `bytes` of `words`.
+    ///
+    /// # Safety
+    /// The bytes are live, aligned to their number, and no other thread is using them.
+    #[inline(always)]
+    pub unsafe fn store(address: u64, bytes: usize, words: [u32; 4]) {
+        let [a, b, c, d] = words;
+        // SAFETY: the caller's conditions.
+        unsafe {
+            match bytes {
+                2 => asm!(
+                    "st.global.u16 [{}], {};",
+                    in(reg64) address, in(reg32) a,
+                    options(nostack),
+                ),
+                4 => asm!(
+                    "st.global.b32 [{}], {};",
+                    in(reg64) address, in(reg32) a,
+                    options(nostack),
+                ),
+                8 => asm!(
+                    "st.global.v2.b32 [{}], {{{}, {}}};",
+                    in(reg64) address, in(reg32) a, in(reg32) b,
+                    options(nostack),
+                ),
+                _ => asm!(
+                    "st.global.v4.b32 [{}], {{{}, {}, {}, {}}};",
+                    in(reg64) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
+                    options(nostack),
+                ),
+            }
+        }
+    }
+
+    /// Writes a word that the host may be reading, atomically but in no order.
+    ///
+    /// # Safety
+    /// The word is live and aligned, and the host only accesses it atomically.
+    #[inline(always)]
+    pub unsafe fn store_for_host(address: u64, word: u64) {
+        // SAFETY: the caller's conditions.
+        unsafe {
+            asm!(
+                "st.relaxed.sys.global.b64 [{}], {};",
+                in(reg64) address, in(reg64) word,
+                options(nostack),
+            );
+        }
+    }
+}
+
+pub mod convert {
+    use core::arch::asm;
+
+    #[inline(always)]
+    pub fn unpack_f16(word: u32) -> [f32; 2] {
+        let (low, high);
+        // SAFETY: only touches registers.
+        unsafe {
+            asm!(
+                "{{ .reg .b16 low, high; mov.b32 {{low, high}}, {2};",
+                "cvt.f32.f16 {0}, low; cvt.f32.f16 {1}, high; }}",
+                out(reg32) low, out(reg32) high, in(reg32) word,
+                options(pure, nomem, nostack),
+            );
+        }
+        [low, high]
+    }
+
+    #[inline(always)]
+    pub fn pack_f16([low, high]: [f32; 2]) -> u32 {
+        let word;
+        // SAFETY: only touches registers.
+        unsafe {
+            asm!(
+                "cvt.rn.f16x2.f32 {}, {}, {};",
+                out(reg32) word, in(reg32) high, in(reg32) low,
+                options(pure, nomem, nostack),
+            );
+        }
+        word
+    }
+
+    #[inline(always)]
+    pub fn unpack_bf16(word: u32) -> [f32; 2] {
+        [f32::from_bits(word << 16), f32::from_bits(word & 0xffff_0000)]
+    }
+
+    #[inline(always)]
+    pub fn pack_bf16([low, high]: [f32; 2]) -> u32 {
+        let word;
+        // SAFETY: only touches registers.
+        unsafe {
+            asm!(
+                "cvt.rn.bf16x2.f32 {}, {}, {};",
+                out(reg32) word, in(reg32) high, in(reg32) low,
+                options(pure, nomem, nostack),
+            );
+        }
+        word
+    }
+}
+
+pub mod math {
+    pub use core::intrinsics::{
+        fmaf32 as fma_f32, fmaf64 as fma_f64, sqrtf32 as sqrt_f32, sqrtf64 as sqrt_f64,
+    };
+}

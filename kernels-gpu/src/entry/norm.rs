@@ -1,0 +1,112 @@
+//! Norms, in two passes and without atomics.
+
+use core::ops::Range;
+
+use super::tuning::{HalfNormTiling, NORM, NormTiling, WIDE_BLOCK};
+use crate::abi::{CombineArgs, Format, LONG_TENSOR_CHUNKS, NormArgs, Ptr};
+use crate::collective::reduce;
+use crate::device::{WARP_SIZE, thread, warp};
+use crate::rules::norm::NormKind::{self, L2, Max};
+
+/// Finds each chunk's sum of squares, and with `MAXIMA` its largest magnitude.
+#[inline(always)]
+pub unsafe fn partials<const MAXIMA: bool>(args: &NormArgs) {
+    // Last chunk first: an update that follows starts with what is still in the L2 cache.
+    let chunk = args.chunk_count - 1 - thread::block_idx_x();
+    let (mut squares, mut largest) = (0.0, 0.0);
+    // SAFETY: the contract gives this block one chunk, and no thread leaves before the reductions.
+    unsafe {
+        let span = NormTiling::span(args.chunks, chunk);
+        let (x, factor) = (args.x.read(span.tensor), args.factor.get::<f32>());
+        let absorb = |[x]: [f32; 1]| {
+            squares = L2.absorb(squares, x * factor);
+            largest = Max.absorb(largest, x * factor);
+            []
+        };
+        if x.is_present() && !args.skip.is_raised() {
+            match x.format() {
+                Format::F16 => HalfNormTiling::map(span, [x.known_as(Format::F16)], [], absorb),
+                Format::Bf16 => HalfNormTiling::map(span, [x.known_as(Format::Bf16)], [], absorb),
+                _ => NormTiling::map(span, [x.known_as(Format::F32)], [], absorb),
+            }
+        }
+        write_partial(L2, squares, NORM.threads, 0, args.squares.at(chunk as usize));
+        if MAXIMA {
+            write_partial(Max, largest, NORM.threads, 1, args.maxima.at(chunk as usize));
+        }
+    }
+}
+
+/// Reduces the block's partial results into `out`.
+///
+/// # Safety
+/// As for [`reduce::block`], and `out` is this block's alone.
+#[inline(always)]
+pub unsafe fn write_partial(kind: NormKind, partial: f32, threads: u32, slot: u32, out: Ptr<f32>) {
+    // SAFETY: the caller's conditions, and one thread writes.
+    unsafe {
+        let merged = reduce::block(partial, threads, slot, |a, b| kind.merge(a, b));
+        if thread::thread_idx_x() == 0 {
+            out.write(0, merged);
+        }
+    }
+}
+
+/// The norm that `partials[range]` add up to, in every thread of a [`WIDE_BLOCK`].
+///
+/// # Safety
+/// Every thread makes this call, once, and `partials[range]` is live.
+#[inline(always)]
+pub unsafe fn finish_in_block(kind: NormKind, partials: Ptr<f32>, range: Range<u32>) -> f32 {
+    let (threads, merge) = (WIDE_BLOCK.threads, |a, b| kind.merge(a, b));
+    // SAFETY: the caller's conditions.
+    unsafe {
+        let share = reduce::strided(partials, range, thread::thread_idx_x(), threads, merge);
+        kind.finish(reduce::block(share, threads, 0, merge))
+    }
+}
+
+/// Turns partial results into the total norm and each tensor's.
+#[inline(always)]
+pub unsafe fn combine(args: &CombineArgs) {
+    let (block, blocks) = (thread::block_idx_x(), args.blocks_per_job());
+    let [first, second] = args.jobs;
+    let (job, block) = if block < blocks { (first, block) } else { (second, block - blocks) };
+    // SAFETY: the contract. Every tensor index is checked or comes from `long_tensors`; whole
+    // blocks or warps take each branch; and one thread writes each norm.
+    unsafe {
+        let partials_of = |tensors: Range<u32>| {
+            let start = |tensor| args.first_chunks.read(tensor) * args.partials_per_chunk;
+            start(tensors.start)..start(tensors.end)
+        };
+        let publish = |out: Ptr<f32>, index: u32, norm: f32, rank: u32| {
+            if rank == 0 {
+                out.write(index, norm);
+                args.overflow.raise_if(!norm.is_finite());
+            }
+        };
+        if block <= args.long_count {
+            let (out, tensors) = match block.checked_sub(1) {
+                None => (job.total, 0..args.tensors),
+                Some(long) => {
+                    let tensor = args.long_tensors.read(long);
+                    (job.per_tensor, tensor..tensor + 1)
+                }
+            };
+            let Some(out) = out else { return };
+            let norm = finish_in_block(job.kind, job.partials, partials_of(tensors.clone()));
+            publish(out, tensors.start, norm, thread::thread_idx_x());
+        } else {
+            let first_tensor = (block - 1 - args.long_count) * (WIDE_BLOCK.threads / WARP_SIZE);
+            let tensor = first_tensor + thread::thread_idx_x() / WARP_SIZE;
+            let (Some(out), true) = (job.per_tensor, tensor < args.tensors) else { return };
+            let range = partials_of(tensor..tensor + 1);
+            if range.end - range.start <= LONG_TENSOR_CHUNKS * args.partials_per_chunk {
+                let merge = |a, b| job.kind.merge(a, b);
+                let share = reduce::strided(job.partials, range, warp::lane_id(), WARP_SIZE, merge);
+                let norm = job.kind.finish(reduce::lanes(share, WARP_SIZE, merge));
+                publish(out, tensor, norm, warp::lane_id());
+            }
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! How much work each kind of kernel gives a block, and why.
+
+use crate::abi::MAX_PARTIALS_PER_CHUNK;
+use crate::collective::chunk::Tiling;
+use crate::collective::reduce::SHARED_BYTES;
+use crate::kernel::Bounds;
+
+/// Updates read three to five tensors, so one 16-byte access of each keeps enough in flight.
+pub type UpdateTiling = Tiling<256, 4, 1>;
+pub const UPDATE: Bounds = UpdateTiling::bounds(4);
+pub const UPDATE_F64: Bounds = UpdateTiling::bounds(2);
+
+/// Operations on one or two inputs need two accesses of each.
+pub type LinearTiling = Tiling<256, 4, 2>;
+pub const LINEAR: Bounds = LinearTiling::bounds(4);
+
+/// A norm reads one tensor and pays for a reduction, so a block takes a whole chunk.
+pub type NormTiling = Tiling<256, 4, 8>;
+/// The same, with 16-byte accesses of half precision.
+pub type HalfNormTiling = Tiling<256, 8, 4>;
+pub const NORM: Bounds = NormTiling::bounds(4);
+
+/// LAMB's first pass pays for two reductions, so it takes twice an update's span.
+pub type LambTiling = Tiling<256, 4, 2>;
+pub const LAMB_MOMENTS: Bounds = LambTiling::bounds(2);
+
+const _: () = {
+    assert!(NORM.blocks_per_chunk == 1 && HalfNormTiling::bounds(1).blocks_per_chunk == 1);
+    assert!(NORM.threads == HalfNormTiling::bounds(1).threads);
+    assert!(LINEAR.blocks_per_chunk <= MAX_PARTIALS_PER_CHUNK);
+    assert!(LAMB_MOMENTS.blocks_per_chunk <= MAX_PARTIALS_PER_CHUNK);
+};
+
+/// For combining partial results, which one block does alone.
+pub const WIDE_BLOCK: Bounds = plain(1024);
+/// For a thread a tensor.
+pub const PER_TENSOR: Bounds = plain(64);
+/// For scalar work.
+pub const ONE_WARP: Bounds = plain(32);
+
+const fn plain(threads: u32) -> Bounds {
+    Bounds { threads, min_blocks: 1, shared_bytes: SHARED_BYTES, blocks_per_chunk: 1 }
+}

@@ -1,0 +1,83 @@
+//! What the host and the PTX build know about a kernel, and the macro that declares one.
+
+use core::marker::PhantomData;
+
+/// How a kernel must be launched.
+#[derive(Clone, Copy, Debug)]
+pub struct Bounds {
+    /// Threads in a block: a multiple of 32.
+    pub threads: u32,
+    /// Blocks that must fit on a multiprocessor at once, which caps a thread's registers.
+    pub min_blocks: u32,
+    /// Shared memory for each block.
+    pub shared_bytes: u32,
+    /// For a multi-tensor kernel, how many blocks share one [`Chunk`](crate::abi::Chunk).
+    pub blocks_per_chunk: u32,
+}
+
+/// A kernel, with the type of its argument erased.
+#[derive(Debug)]
+pub struct Entry {
+    /// The PTX module that holds it. A module is compiled for the GPU on first use.
+    pub module: &'static str,
+    /// Its symbol in that module.
+    pub name: &'static str,
+    /// How to launch it.
+    pub bounds: Bounds,
+    /// Runs one emulated thread, given the address of the argument.
+    pub thread: unsafe fn(*const ()),
+}
+
+/// A kernel that takes an `Args`.
+#[derive(Debug)]
+pub struct Kernel<Args> {
+    /// What is known without the type.
+    pub entry: Entry,
+    pub(crate) args: PhantomData<fn(Args)>,
+}
+
+/// Declares modules of kernels, each as `name(Args) = function, bounds;`.
+///
+/// For the GPU a line becomes the PTX entry `module_name`. For the host it becomes the typed
+/// [`Kernel`] `module::name`, which the emulator can call, and an element of `ALL`.
+macro_rules! kernels {
+    ($(
+        $(#[$doc:meta])*
+        $module:ident { $($name:ident($args:ty) = $body:expr, $bounds:expr;)+ }
+    )+) => {
+        $(
+            $(#[$doc])*
+            pub mod $module {
+                use super::*;
+                $(
+                    #[cfg(target_arch = "nvptx64")]
+                    #[unsafe(export_name = concat!(stringify!($module), "_", stringify!($name)))]
+                    unsafe extern "ptx-kernel" fn $name(args: $args) {
+                        const _: $crate::kernel::Bounds = $bounds;
+                        // SAFETY: whoever launches a kernel vouches for its argument.
+                        unsafe { $body(&args) }
+                    }
+
+                    #[cfg(not(target_arch = "nvptx64"))]
+                    #[doc = concat!("Runs `", stringify!($body), "`.")]
+                    #[allow(non_upper_case_globals)]
+                    pub static $name: $crate::kernel::Kernel<$args> = $crate::kernel::Kernel {
+                        entry: $crate::kernel::Entry {
+                            module: stringify!($module),
+                            name: concat!(stringify!($module), "_", stringify!($name)),
+                            bounds: $bounds,
+                            // SAFETY: whoever launches a kernel vouches for its argument.
+                            thread: |args| unsafe { $body(&*args.cast::<$args>()) },
+                        },
+                        args: core::marker::PhantomData,
+                    };
+                )+
+            }
+        )+
+
+        /// Every kernel.
+        #[cfg(not(target_arch = "nvptx64"))]
+        pub static ALL: &[&$crate::kernel::Entry] = &[$($(&$module::$name.entry,)+)+];
+    };
+}
+pub(crate) use kernels;

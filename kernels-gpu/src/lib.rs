@@ -1,0 +1,35 @@
+//! Every kernel of fusedstep, compiled to PTX for a GPU and to native code for the emulator.
+//!
+//! This crate is an implementation detail with no stable API: programs depend on `fusedstep`.
+//!
+//! | Module | Holds | Must not know |
+//! | --- | --- | --- |
+//! | [`rules`] | the arithmetic, as pure functions | pointers, threads |
+//! | [`abi`] | `repr(C)` arguments, shared with the host | the back end |
+//! | `device` | everything that differs between the GPU and the emulator | any operation |
+//! | `collective` | the chunk loop and the reductions | any operation |
+//! | `entry` | kernels, each joining a rule to a collective | the back end |
+//! | [`list`] | each kernel's name, arguments and launch bounds | |
+
+#![no_std]
+#![cfg_attr(
+    target_arch = "nvptx64",
+    feature(abi_ptx, stdarch_nvptx, asm_experimental_arch, core_intrinsics),
+    allow(internal_features)
+)]
+// A loop over constant indices unrolls into registers; most here index several arrays at once.
+#![allow(clippy::needless_range_loop)]
+
+#[cfg(not(target_arch = "nvptx64"))]
+extern crate std;
+
+pub mod abi;
+mod collective;
+mod device;
+mod entry;
+pub mod kernel;
+pub mod list;
+pub mod rules;
+
+#[cfg(not(target_arch = "nvptx64"))]
+pub use device::emulated::scheduler as emulator;
