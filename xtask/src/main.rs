@@ -1,0 +1,43 @@
+//! The workspace's chores.
+
+mod ptx;
+mod tools;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// The chores of the fusedstep workspace.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Chore {
+    /// Compile the kernels to the PTX in host/ptx, and check it with ptxas if that is installed.
+    BuildPtx {
+        /// Write nothing, and fail if the committed PTX is stale.
+        #[arg(long)]
+        check: bool,
+        /// Fail if ptxas is missing.
+        #[arg(long)]
+        require_ptxas: bool,
+    },
+    /// Run clippy on the kernels as they are compiled for the GPU.
+    ClippyPtx,
+}
+
+fn main() -> ExitCode {
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run() -> anyhow::Result<()> {
+    std::env::set_current_dir(tools::root())?;
+    match Chore::parse() {
+        Chore::BuildPtx { check, require_ptxas } => ptx::build(check, require_ptxas),
+        Chore::ClippyPtx => ptx::compile::clippy(),
+    }
+}

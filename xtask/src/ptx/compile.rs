@@ -1,0 +1,79 @@
+//! Compiles the kernels with rustc's own NVPTX back end. No other file knows how.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::tools;
+
+const RUSTFLAGS: &[&str] = &[
+    "-Ctarget-cpu=sm_80",
+    // A `match` must not become a table in global memory: modules are cut out without data.
+    "-Cjump-tables=no",
+    // An array stays in registers only if every loop over it unrolls and every call inlines.
+    "-Cllvm-args=-unroll-threshold=20000",
+    "-Cllvm-args=-inline-threshold=100000",
+    // Unrolling loops of unknown length only makes the driver's compilation slower.
+    "-Cllvm-args=-unroll-runtime=false",
+    "-Cllvm-args=-unroll-allow-partial=false",
+    "-Cllvm-args=-unroll-allow-peeling=false",
+];
+
+fn cargo_for_gpu(subcommand: &str) -> Result<Command> {
+    let mut cargo = tools::cargo();
+    cargo
+        .args([
+            subcommand,
+            "--package=fusedstep-kernels",
+            "--profile=ptx",
+            "--target-dir=target/gpu",
+        ])
+        .args(["--target=nvptx64-nvidia-cuda", "-Zbuild-std=core"])
+        // Unstable features, for this child process only.
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", RUSTFLAGS.join("\x1f"))
+        .env("__CARGO_TESTS_ONLY_SRC_ROOT", tools::rust_source()?);
+    Ok(cargo)
+}
+
+/// The PTX of every kernel, as one module.
+pub fn assembly() -> Result<String> {
+    let messages = tools::output(cargo_for_gpu("rustc")?.args([
+        "--crate-type=staticlib",
+        "--message-format=json-render-diagnostics",
+        "--",
+        "--emit=asm",
+    ]))?;
+    let library = messages
+        .lines()
+        .filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok())
+        .find(|message| {
+            message["target"]["name"] == "fusedstep_kernels" && message["filenames"].is_array()
+        })
+        .and_then(|message| message["filenames"][0].as_str().map(String::from))
+        .context("cargo did not report the kernels' library")?;
+    beside(Path::new(&library))
+}
+
+/// Cargo does not report assembly files, and old builds leave theirs behind. The right one has
+/// the hash of the archive in `deps` that equals `library`.
+fn beside(library: &Path) -> Result<String> {
+    let archive = fs::read(library)?;
+    for file in fs::read_dir(library.with_file_name("deps"))? {
+        let path = file?.path();
+        let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        let stem = name.strip_prefix("lib").and_then(|name| name.strip_suffix(".a"));
+        if let Some(stem) = stem
+            && fs::read(&path)? == archive
+        {
+            return Ok(fs::read_to_string(path.with_file_name(format!("{stem}.s")))?);
+        }
+    }
+    anyhow::bail!("rustc wrote no assembly: delete target/gpu and try again")
+}
+
+pub fn clippy() -> Result<()> {
+    tools::run(cargo_for_gpu("clippy")?.args(["--", "-Dwarnings"]))
+}

@@ -1,0 +1,51 @@
+//! Finds and runs outside programs. `.ci/install` puts the ones that are missing in `.tools`.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+
+/// The workspace's folder.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+}
+
+pub fn cargo() -> Command {
+    Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
+}
+
+/// Runs a command to its end, and fails if it does.
+pub fn run(command: &mut Command) -> Result<()> {
+    output(command.stdout(Stdio::inherit())).map(drop)
+}
+
+/// Runs a command and returns what it wrote to standard output.
+pub fn output(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let result = command.stderr(Stdio::inherit()).output();
+    let result = result.with_context(|| format!("could not start `{program}`"))?;
+    ensure!(result.status.success(), "`{program}` failed ({})", result.status);
+    Ok(String::from_utf8(result.stdout)?)
+}
+
+/// `program` from `.tools`, or else from `PATH`.
+pub fn cuda_program(program: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let folders = [root().join(".tools/cuda/bin")].into_iter().chain(env::split_paths(&path));
+    folders.map(|folder| folder.join(program)).find(|candidate| candidate.is_file())
+}
+
+/// The standard library's source, where rustup or `.ci/install` put it.
+pub fn rust_source() -> Result<PathBuf> {
+    let sysroot = output(Command::new("rustc").args(["--print", "sysroot"]))?;
+    for prefix in [PathBuf::from(sysroot.trim()), root().join(".tools/rust-src")] {
+        let library = prefix.join("lib/rustlib/src/rust/library");
+        if library.join("core").is_dir() {
+            return Ok(library);
+        }
+    }
+    bail!(
+        "the standard library's source is missing: run `rustup component add rust-src` or `.ci/install`"
+    )
+}
