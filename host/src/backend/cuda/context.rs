@@ -1,0 +1,215 @@
+//! A GPU's primary context, and the kernels compiled for it.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, CString};
+use std::mem::ManuallyDrop;
+use std::ptr;
+use std::sync::{Mutex, PoisonError};
+
+use cust::context::ContextHandle;
+use cust::device::DeviceAttribute::{ComputeCapabilityMajor, ComputeCapabilityMinor};
+use cust::error::CudaError;
+use cust::module::Module;
+use fusedstep_kernels::kernel::Entry;
+
+use super::driver::{self, Handle, Status, call};
+use crate::{Error, Result};
+
+/// Each module's name and PTX.
+static PTX: &[(&str, &str)] = include!("../../../ptx/index.rs");
+
+/// CUDA 11.4 has every call that `cust` declares, and reads our PTX.
+const OLDEST_DRIVER: i32 = 11_040;
+const OLDEST_COMPUTE_MAJOR: i32 = 8;
+
+#[derive(Default)]
+struct Loaded {
+    modules: HashMap<&'static str, Module>,
+    functions: HashMap<&'static str, Handle>,
+}
+
+pub struct Context {
+    pub name: String,
+    /// Dropped by hand, while the context is current.
+    loaded: Mutex<Loaded>,
+    primary: ManuallyDrop<cust::context::Context>,
+}
+
+// SAFETY: the raw handles belong to the driver, which is thread-safe.
+unsafe impl Send for Context {}
+// SAFETY: as above, and the cache is behind a mutex.
+unsafe impl Sync for Context {}
+
+fn from_cust(call: &'static str) -> impl Fn(CudaError) -> Error {
+    move |error| Status(error as i32).error(call, error.to_string())
+}
+
+fn check_driver(version: i32) -> Result<()> {
+    let dotted = |version: i32| format!("{}.{}", version / 1000, version % 1000 / 10);
+    if version < OLDEST_DRIVER {
+        return Err(Error::DriverTooOld { found: dotted(version), needed: dotted(OLDEST_DRIVER) });
+    }
+    Ok(())
+}
+
+fn check_gpu(name: &str, major: i32, minor: i32) -> Result<()> {
+    if major < OLDEST_COMPUTE_MAJOR {
+        return Err(Error::GpuTooOld { name: name.into(), major, minor });
+    }
+    Ok(())
+}
+
+impl Context {
+    pub fn open(ordinal: u32) -> Result<Self> {
+        let no_gpu = |reason| Error::NoGpu { ordinal, reason };
+        let unusable = |error| no_gpu(format!("{error}; check that `nvidia-smi` lists it"));
+        let (mut version, mut count) = (0, 0);
+        call!(cuInit(0)).map_err(unusable)?;
+        call!(cuDriverGetVersion(&mut version))?;
+        check_driver(version)?;
+        call!(cuDeviceGetCount(&mut count))?;
+        if i64::from(ordinal) >= i64::from(count) {
+            return Err(no_gpu(format!("the driver lists {count}; choose a lower ordinal")));
+        }
+
+        let device = cust::device::Device::get_device(ordinal).map_err(from_cust("cuDeviceGet"))?;
+        let name =
+            format!("GPU {ordinal} ({})", device.name().map_err(from_cust("cuDeviceGetName"))?);
+        let attribute =
+            |which| device.get_attribute(which).map_err(from_cust("cuDeviceGetAttribute"));
+        check_gpu(&name, attribute(ComputeCapabilityMajor)?, attribute(ComputeCapabilityMinor)?)?;
+
+        // Starting a context can fail with codes that `cust` does not know, so start it first.
+        let mut raw = ptr::null_mut();
+        call!(cuDevicePrimaryCtxRetain(&mut raw, device.as_raw())).map_err(unusable)?;
+        // SAFETY: `raw` is retained until after the guard, which undoes `cust`'s change of context.
+        let primary = unsafe { Current::enter(raw) }.and_then(|_current| {
+            cust::context::Context::new(device).map_err(from_cust("cuDevicePrimaryCtxRetain"))
+        });
+        // SAFETY: releases the reference taken above.
+        unsafe { call!(cuDevicePrimaryCtxRelease_v2(device.as_raw())) }?;
+        Ok(Self { name, loaded: Mutex::default(), primary: ManuallyDrop::new(primary?) })
+    }
+
+    pub fn raw(&self) -> Handle {
+        self.primary.get_inner().cast()
+    }
+
+    /// Makes this context current until the guard drops.
+    pub fn enter(&self) -> Result<Current> {
+        // SAFETY: `self` keeps the context alive, and every guard is local to a method of it or
+        // of something that holds it.
+        unsafe { Current::enter(self.raw()) }
+    }
+
+    /// The kernel's handle, compiling its module on first use. The context must be current.
+    pub fn function(&self, _: &Current, kernel: &'static Entry) -> Result<Handle> {
+        let loaded = &mut *self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&function) = loaded.functions.get(kernel.name) {
+            return Ok(function);
+        }
+        if !loaded.modules.contains_key(kernel.module) {
+            loaded.modules.insert(kernel.module, compile(kernel.module)?);
+        }
+        let function = loaded.modules[kernel.module].get_function(kernel.name);
+        let function = function.map_err(from_cust("cuModuleGetFunction"))?.to_raw().cast();
+        loaded.functions.insert(kernel.name, function);
+        Ok(function)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        let current = self.enter();
+        self.loaded = Mutex::default();
+        drop(current);
+        // SAFETY: not used again.
+        unsafe { ManuallyDrop::drop(&mut self.primary) };
+    }
+}
+
+fn compile(module: &str) -> Result<Module> {
+    let ptx = PTX.iter().find(|(name, _)| *name == module).map_or("", |(_, ptx)| ptx);
+    let ptx = CString::new(ptx).unwrap_or_default();
+    Module::from_ptx_cstr(&ptx, &[]).map_err(|error| {
+        compiler_error(&ptx).unwrap_or_else(|| from_cust("cuModuleLoadDataEx")(error))
+    })
+}
+
+/// Compiles again, for the real error code and the log, both of which `cust` drops.
+fn compiler_error(ptx: &CStr) -> Option<Error> {
+    let mut log = [0_u8; 4096];
+    let mut options = [driver::JIT_ERROR_LOG_BUFFER, driver::JIT_ERROR_LOG_BUFFER_SIZE];
+    let mut values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len() - 1)];
+    let mut module = ptr::null_mut();
+    // SAFETY: two options with two values, of which the buffer outlives the call.
+    let status = unsafe {
+        driver::cuModuleLoadDataEx(
+            &mut module,
+            ptx.as_ptr(),
+            2,
+            options.as_mut_ptr(),
+            values.as_mut_ptr(),
+        )
+    };
+    if status.0 == 0 {
+        // SAFETY: the module was just loaded, and nothing uses it.
+        let _ = unsafe { driver::cuModuleUnload(module) };
+        return None;
+    }
+    let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+    Some(
+        status.error("cuModuleLoadDataEx", format!("the driver cannot compile the kernels. {log}")),
+    )
+}
+
+/// Holds a context current on this thread, then restores the caller's.
+///
+/// It also relaxes the thread's capture mode, so that allocating or compiling does not invalidate
+/// a capture that someone else has under way.
+pub struct Current {
+    /// The caller's context, if it was another.
+    previous: Option<Handle>,
+    capture_mode: u32,
+}
+
+impl Current {
+    /// # Safety
+    /// `context` outlives the guard.
+    unsafe fn enter(context: Handle) -> Result<Self> {
+        let (mut previous, mut capture_mode) = (ptr::null_mut(), driver::CAPTURE_MODE_RELAXED);
+        call!(cuCtxGetCurrent(&mut previous))?;
+        call!(cuThreadExchangeStreamCaptureMode(&mut capture_mode))?;
+        let guard =
+            Self { previous: Some(previous).filter(|&other| other != context), capture_mode };
+        if guard.previous.is_some() {
+            // SAFETY: the caller's condition.
+            unsafe { call!(cuCtxSetCurrent(context)) }?;
+        }
+        Ok(guard)
+    }
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        let _ = driver::cuThreadExchangeStreamCaptureMode(&mut self.capture_mode);
+        if let Some(previous) = self.previous {
+            // SAFETY: puts back what the caller had: a context of theirs, or none.
+            let _ = unsafe { driver::cuCtxSetCurrent(previous) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn old_drivers_and_gpus_are_refused_with_the_remedy() {
+        assert!(check_driver(11_040).is_ok() && check_gpu("A100", 8, 0).is_ok());
+        let driver = check_driver(11_020).unwrap_err().to_string();
+        assert!(driver.contains("CUDA 11.2") && driver.contains("11.4 or later"), "{driver}");
+        let gpu = check_gpu("T4", 7, 5).unwrap_err().to_string();
+        assert!(gpu.contains("T4") && gpu.contains("7.5") && gpu.contains("8.0 or later"), "{gpu}");
+    }
+}

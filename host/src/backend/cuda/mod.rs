@@ -1,0 +1,84 @@
+//! NVIDIA GPUs. No other module names `cust` or the driver.
+
+mod context;
+mod driver;
+mod queue;
+
+use std::ptr;
+use std::sync::Arc;
+
+use fusedstep_kernels::kernel::Entry;
+
+use self::context::Context;
+use self::driver::call;
+use self::queue::{CudaEvent, CudaQueue};
+use super::{Backend, Event, Queue, RawStream, Space};
+use crate::{Error, Result};
+
+pub struct Cuda(Arc<Context>);
+
+impl Cuda {
+    pub fn open(ordinal: u32) -> Result<Self> {
+        Context::open(ordinal).map(|context| Self(Arc::new(context)))
+    }
+}
+
+impl Backend for Cuda {
+    fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    fn allocate(&self, space: Space, bytes: usize) -> Result<Option<u64>> {
+        let _current = self.0.enter()?;
+        let mut address = 0;
+        let result = match space {
+            Space::Device => call!(cuMemAlloc_v2(&mut address, bytes)),
+            Space::Mapped => {
+                call!(cuMemHostAlloc(&mut address, bytes, driver::HOST_ALLOC_DEVICE_MAP))
+            }
+        };
+        match result {
+            Err(Error::Driver { code, .. }) if code == driver::OUT_OF_MEMORY.0 => Ok(None),
+            result => result.map(|()| Some(address)),
+        }
+    }
+
+    unsafe fn free(&self, space: Space, address: u64, _: usize) {
+        let Ok(_current) = self.0.enter() else { return };
+        // SAFETY: the caller's conditions. Both calls wait for work that is already queued.
+        let _ = unsafe {
+            match space {
+                Space::Device => driver::cuMemFree_v2(address),
+                Space::Mapped => driver::cuMemFreeHost(address as driver::Handle),
+            }
+        };
+    }
+
+    fn load(&self, kernel: &'static Entry) -> Result<()> {
+        self.0.function(&self.0.enter()?, kernel).map(drop)
+    }
+
+    fn new_queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(CudaQueue::new(&self.0)?))
+    }
+
+    unsafe fn borrow_queue(&self, raw: RawStream) -> Result<Box<dyn Queue>> {
+        let _current = self.0.enter()?;
+        let mut context = ptr::null_mut();
+        // SAFETY: the caller vouches that `raw` is a live stream.
+        unsafe { call!(cuStreamGetCtx(raw.0, &mut context)) }?;
+        if context != self.0.raw() {
+            return Err(Error::WrongDevice {
+                tensor: "the `Device`".into(),
+                found: format!("the primary context of {}", self.name()),
+                expected: "another context".into(),
+            });
+        }
+        // SAFETY: the caller's conditions, and the context is the same.
+        Ok(Box::new(unsafe { CudaQueue::borrow(&self.0, raw) }))
+    }
+
+    fn new_event(&self) -> Result<Box<dyn Event>> {
+        Ok(Box::new(CudaEvent::new(&self.0, driver::EVENT_WITHOUT_TIMING)?))
+    }
+}

@@ -1,0 +1,115 @@
+//! The two back ends, behind traits that know only addresses and bytes.
+
+#[cfg(feature = "cuda")]
+pub mod cuda;
+pub mod emulator;
+
+use std::ffi::c_void;
+use std::time::Duration;
+
+use fusedstep_kernels::kernel::Entry;
+
+use crate::Result;
+
+/// A `CUstream`. The emulator runs work as it is queued, and has no use for one.
+#[derive(Clone, Copy)]
+pub struct RawStream(pub *mut c_void);
+
+// SAFETY: a handle that only the driver follows, and the driver is thread-safe.
+unsafe impl Send for RawStream {}
+// SAFETY: as above.
+unsafe impl Sync for RawStream {}
+
+/// Where an allocation lives.
+#[derive(Clone, Copy)]
+pub enum Space {
+    Device,
+    /// Host memory that kernels can write, at the same address.
+    Mapped,
+}
+
+/// One device.
+pub trait Backend: Send + Sync {
+    fn name(&self) -> &str;
+
+    /// Allocates a non-zero number of bytes, aligned to 256, or `None` if there is no room.
+    fn allocate(&self, space: Space, bytes: usize) -> Result<Option<u64>>;
+
+    /// Frees an allocation once queued work has finished with it.
+    ///
+    /// # Safety
+    /// The arguments are those of a live allocation, and no more work will be queued on it.
+    unsafe fn free(&self, space: Space, address: u64, bytes: usize);
+
+    /// Compiles a kernel now, so that its first launch does not have to.
+    fn load(&self, kernel: &'static Entry) -> Result<()>;
+
+    fn new_queue(&self) -> Result<Box<dyn Queue>>;
+
+    /// # Safety
+    /// `raw` is a stream of this device that outlives the result.
+    unsafe fn borrow_queue(&self, raw: RawStream) -> Result<Box<dyn Queue>>;
+
+    fn new_event(&self) -> Result<Box<dyn Event>>;
+}
+
+/// One stream.
+pub trait Queue: Send + Sync {
+    fn raw(&self) -> RawStream;
+
+    fn synchronize(&self) -> Result<()>;
+
+    fn is_capturing(&self) -> Result<bool>;
+
+    /// Queues a copy. Up to [`ASYNC_UPLOAD_BYTES`] of ordinary memory never wait for the device.
+    ///
+    /// # Safety
+    /// Both ranges are live, and the queue is not capturing. A `source` in pinned memory stays
+    /// unchanged until the queue has been waited for.
+    unsafe fn upload(&self, target: u64, source: *const u8, bytes: usize) -> Result<()>;
+
+    /// Copies, and waits for the copy.
+    ///
+    /// # Safety
+    /// Both ranges are live, and the queue is not capturing.
+    unsafe fn download(&self, target: *mut u8, source: u64, bytes: usize) -> Result<()>;
+
+    /// # Safety
+    /// The range is live, and the queue is not capturing.
+    unsafe fn zero(&self, target: u64, bytes: usize) -> Result<()>;
+
+    /// # Safety
+    /// `args` points to the `size` bytes of the kernel's argument, and the launch meets the
+    /// contract in [`fusedstep_kernels::abi`] each time that it runs.
+    unsafe fn launch(
+        &self,
+        kernel: &'static Entry,
+        blocks: u32,
+        args: *const (),
+        size: usize,
+    ) -> Result<()>;
+
+    fn begin_capture(&self) -> Result<()>;
+
+    fn end_capture(&self) -> Result<Box<dyn Recording>>;
+
+    /// The device's time for what `work` queues.
+    fn time(&self, work: &mut dyn FnMut()) -> Result<Duration>;
+}
+
+/// The CUDA programming guide promises that host-to-device copies up to this size are asynchronous.
+pub const ASYNC_UPLOAD_BYTES: usize = 64_000;
+
+/// A point in one queue that another can wait for, on the device.
+pub trait Event: Send + Sync {
+    fn record(&self, queue: &dyn Queue) -> Result<()>;
+
+    fn hold(&self, queue: &dyn Queue) -> Result<()>;
+}
+
+/// Captured launches.
+pub trait Recording: Send {
+    /// # Safety
+    /// All memory that the launches use is live, and `queue` is of their device and not capturing.
+    unsafe fn replay(&self, queue: &dyn Queue) -> Result<()>;
+}

@@ -1,0 +1,173 @@
+//! Reads a checkpoint twice: once to check all of it, and once to restore it.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use crc32fast::Hasher;
+use safetensors::tensor::Metadata;
+use serde::de::DeserializeOwned;
+
+use super::{
+    CHECKSUM_KEY, Contents, FORMAT_KEY, Item, PIECE_LEN, RECORD_KEY, VERSION, VERSION_KEY,
+};
+use super::{checksum_text, pieces};
+use crate::CheckpointProblem::{self, Damaged, Foreign, Mismatch, Newer};
+use crate::{Error, Result, Stream, ViewMut};
+
+/// The limit of the safetensors format.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+/// An open file of the right format and version, whose checksum holds.
+pub struct Reader {
+    path: PathBuf,
+    file: File,
+    metadata: Metadata,
+    data_start: u64,
+}
+
+impl Reader {
+    pub fn open(path: &Path, format: &'static str) -> Result<Self> {
+        let mut reader = Self::read_header(path, format)
+            .map_err(|problem| Error::Checkpoint { path: path.into(), problem })?;
+        reader.scan(|_, _, _| Ok(()))?;
+        Ok(reader)
+    }
+
+    fn read_header(path: &Path, format: &'static str) -> Result<Self, CheckpointProblem> {
+        let mut file = File::open(path)?;
+        let file_len = file.metadata()?.len();
+        let truncated = || Damaged(format!("it ends after {file_len} bytes"));
+        // The header's length, and the brace that opens it.
+        let mut opening = [0; 9];
+        file.read_exact(&mut opening).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => truncated(),
+            _ => error.into(),
+        })?;
+        let [header_len @ .., brace] = opening;
+        let header_len = u64::from_le_bytes(header_len);
+        if brace != b'{' || header_len > MAX_HEADER_BYTES {
+            return Err(Foreign(format));
+        }
+        let data_start = 8 + header_len;
+        if data_start > file_len {
+            return Err(truncated());
+        }
+        let mut header = vec![0; header_len as usize];
+        file.seek(SeekFrom::Start(8))?;
+        file.read_exact(&mut header)?;
+        let metadata: Metadata = serde_json::from_slice(&header)
+            .map_err(|error| Damaged(format!("its header: {error}")))?;
+
+        let reader = Self { path: path.into(), file, metadata, data_start };
+        if reader.entry(FORMAT_KEY) != format {
+            return Err(Foreign(format));
+        }
+        match reader.entry(VERSION_KEY).parse() {
+            Ok(VERSION) => {}
+            Ok(version) if version > VERSION => return Err(Newer(version)),
+            _ => return Err(Damaged("it has no valid version".into())),
+        }
+        let described = data_start.saturating_add(reader.metadata.data_len() as u64);
+        if described != file_len {
+            return Err(Damaged(format!(
+                "it has {file_len} bytes, and its header describes {described}"
+            )));
+        }
+        Ok(reader)
+    }
+
+    fn entry(&self, key: &str) -> &str {
+        self.metadata
+            .metadata()
+            .as_ref()
+            .and_then(|entries| entries.get(key))
+            .map_or("", String::as_str)
+    }
+
+    pub fn error(&self, problem: impl Into<CheckpointProblem>) -> Error {
+        Error::Checkpoint { path: self.path.clone(), problem: problem.into() }
+    }
+
+    pub fn damaged(&self, how: impl Display) -> Error {
+        self.error(Damaged(how.to_string()))
+    }
+
+    /// The JSON record.
+    pub fn record<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_str(self.entry(RECORD_KEY))
+            .map_err(|error| self.damaged(format!("its record: {error}")))
+    }
+
+    /// Fails unless the file has exactly these tensors. Any shape with the right size will do.
+    pub fn check(&self, contents: &Contents<'_>) -> Result<()> {
+        let refuse = |what| Err(self.error(Mismatch(what)));
+        for (name, item) in contents {
+            let Some(info) = self.metadata.info(name) else {
+                return refuse(format!("it lacks `{name}`"));
+            };
+            let [found, expected] =
+                [&info.shape, &item.shape()].map(|shape| shape.iter().product::<usize>());
+            if (info.dtype, found) != (item.dtype(), expected) {
+                return refuse(format!(
+                    "its `{name}` is {found} {}, not {expected} {}",
+                    info.dtype,
+                    item.dtype()
+                ));
+            }
+        }
+        match self.metadata.offset_keys().into_iter().find(|name| !contents.contains_key(name)) {
+            Some(name) => refuse(format!("it has an extra `{name}`")),
+            None => Ok(()),
+        }
+    }
+
+    /// The value of an [`Item::Count`] that has passed [`Self::check`].
+    pub fn count(&self, name: &str) -> Result<u64> {
+        let offset = self.metadata.info(name).map_or(0, |info| info.data_offsets.0);
+        let mut bytes = [0; 8];
+        self.read_at(offset, &mut bytes)?;
+        u64::try_from(i64::from_le_bytes(bytes))
+            .map_err(|_| self.damaged(format!("`{name}` is negative")))
+    }
+
+    /// Copies the file's values into the views of `contents`, which has passed [`Self::check`].
+    pub fn restore(&mut self, stream: &Stream, contents: &Contents<'_>) -> Result<()> {
+        self.scan(|name, offset, bytes| {
+            let Some(Item::Values(view)) = contents.get(name) else { return Ok(()) };
+            let (start, values) = (offset / size_of::<f32>(), bytemuck::cast_slice(bytes));
+            ViewMut::new(view.slice(start..start + values.len())?).copy_from(stream, values)
+        })
+    }
+
+    fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let mut file = &self.file;
+        let outcome = file.seek(SeekFrom::Start(self.data_start + offset as u64));
+        outcome.and_then(|_| file.read_exact(bytes)).map_err(|error| self.error(error))
+    }
+
+    /// Shows `visit` each piece of each tensor, with its offset there, and then checks the sum.
+    fn scan(&mut self, mut visit: impl FnMut(&str, usize, &[u8]) -> Result<()>) -> Result<()> {
+        let mut tensors: Vec<_> = self.metadata.tensors().into_iter().collect();
+        tensors.sort_unstable_by(|(a, _), (b, _)| a.cmp(b));
+        let mut aligned = vec![0.0_f32; PIECE_LEN];
+        let buffer: &mut [u8] = bytemuck::cast_slice_mut(&mut aligned);
+        let mut hasher = Hasher::new();
+        hasher.update(self.entry(RECORD_KEY).as_bytes());
+        for (name, info) in tensors {
+            hasher.update(name.as_bytes());
+            let (start, end) = info.data_offsets;
+            for piece in pieces(end.saturating_sub(start), buffer.len()) {
+                let bytes = &mut buffer[..piece.len()];
+                self.read_at(start + piece.start, bytes)?;
+                hasher.update(bytes);
+                visit(&name, piece.start, bytes)?;
+            }
+        }
+        if checksum_text(hasher.finalize()) != self.entry(CHECKSUM_KEY) {
+            return Err(self.damaged("its checksum does not match"));
+        }
+        Ok(())
+    }
+}

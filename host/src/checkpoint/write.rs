@@ -1,0 +1,117 @@
+//! Writes a checkpoint beside its destination, then renames it into place.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Seek, SeekFrom, Write};
+use std::path::Path;
+
+use crc32fast::Hasher;
+use safetensors::tensor::{Metadata, TensorInfo};
+use serde::Serialize;
+
+use super::{
+    CHECKSUM_KEY, Contents, FORMAT_KEY, Item, PIECE_LEN, RECORD_KEY, VERSION, VERSION_KEY,
+};
+use super::{checksum_text, pieces};
+use crate::{Error, Result, Stream};
+
+pub fn save(
+    stream: &Stream,
+    path: &Path,
+    format: &str,
+    record: &impl Serialize,
+    contents: &Contents<'_>,
+) -> Result<()> {
+    let failed = |error: io::Error| Error::Checkpoint { path: path.into(), problem: error.into() };
+    let record = serde_json::to_string(record).map_err(|error| failed(error.into()))?;
+    // Through a symbolic link, replace the file that it names.
+    let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
+    let folder =
+        target.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    // Opened by hand, since a temporary file's usual permissions would hide it from other users.
+    let temporary = tempfile::Builder::new()
+        .prefix(".fusedstep-")
+        .make_in(folder, |path| File::create_new(path))
+        .map_err(failed)?;
+    if let Ok(old) = fs::metadata(&target) {
+        temporary.as_file().set_permissions(old.permissions()).map_err(failed)?;
+    }
+
+    let layout = Layout::of(contents);
+    let header = |checksum| layout.header(format, &record, checksum).map_err(failed);
+    let data_start = header(0)?.len() as u64;
+    let mut file = BufWriter::new(temporary.as_file());
+    let mut hasher = Hasher::new();
+    hasher.update(record.as_bytes());
+    for ((name, item), &offset) in contents.iter().zip(&layout.offsets) {
+        hasher.update(name.as_bytes());
+        file.seek(SeekFrom::Start(data_start + offset as u64)).map_err(failed)?;
+        let mut write = |bytes: &[u8]| {
+            hasher.update(bytes);
+            file.write_all(bytes).map_err(failed)
+        };
+        match item {
+            Item::Count(count) => write(&(*count).min(i64::MAX as u64).to_le_bytes())?,
+            Item::Values(view) => pieces(view.len(), PIECE_LEN).try_for_each(|piece| {
+                write(bytemuck::cast_slice(&view.slice(piece)?.to_vec(stream)?))
+            })?,
+        }
+    }
+    let header = header(hasher.finalize())?;
+    file.rewind()
+        .and_then(|()| file.write_all(&header))
+        .and_then(|()| file.flush())
+        .map_err(failed)?;
+    drop(file);
+
+    temporary.as_file().sync_all().map_err(failed)?;
+    temporary.persist(&target).map_err(|error| failed(error.error))?;
+    // Makes the rename durable. Not every system can open a folder, and the file is whole anyway.
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+    Ok(())
+}
+
+/// Where each tensor goes. Wider types come first, so that every tensor is aligned.
+struct Layout {
+    /// In the file's order.
+    tensors: Vec<(String, TensorInfo)>,
+    /// In the order of names.
+    offsets: Vec<usize>,
+}
+
+impl Layout {
+    fn of(contents: &Contents<'_>) -> Self {
+        let mut order: Vec<_> = contents.iter().enumerate().collect();
+        order.sort_by_key(|(_, (_, item))| std::cmp::Reverse(item.dtype().bitsize()));
+        let (mut tensors, mut offsets, mut end) = (Vec::new(), vec![0; contents.len()], 0);
+        for (index, (name, item)) in order {
+            offsets[index] = end;
+            end += item.bytes();
+            let info = TensorInfo {
+                dtype: item.dtype(),
+                shape: item.shape(),
+                data_offsets: (offsets[index], end),
+            };
+            tensors.push((name.clone(), info));
+        }
+        Self { tensors, offsets }
+    }
+
+    /// All that comes before the data.
+    fn header(&self, format: &str, record: &str, checksum: u32) -> io::Result<Vec<u8>> {
+        let entries = [
+            (FORMAT_KEY, format.to_owned()),
+            (VERSION_KEY, VERSION.to_string()),
+            (RECORD_KEY, record.to_owned()),
+            (CHECKSUM_KEY, checksum_text(checksum)),
+        ];
+        let entries = entries.map(|(key, value)| (key.to_owned(), value)).into();
+        let metadata =
+            Metadata::new(Some(entries), self.tensors.clone()).map_err(io::Error::other)?;
+        // Sorted, so that the same state gives the same bytes.
+        let mut json = serde_json::to_value(metadata)?;
+        json.sort_all_objects();
+        let mut json = json.to_string().into_bytes();
+        json.resize(json.len().next_multiple_of(8), b' ');
+        Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
+    }
+}

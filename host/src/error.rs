@@ -1,0 +1,163 @@
+//! What can go wrong.
+
+use std::path::PathBuf;
+
+use crate::DType;
+
+/// The result of every fallible call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call was refused. Bad input is reported before anything is written.
+///
+/// A `tensor` field describes the tensor by its role, and by its name or index.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Error {
+    /// There is no GPU to open.
+    #[error("cannot open GPU {ordinal}: {reason}; or use `Device::emulator()`")]
+    #[non_exhaustive]
+    NoGpu { ordinal: u32, reason: String },
+
+    /// The GPU is older than Ampere.
+    #[error("{name} has compute capability {major}.{minor}; use a GPU with 8.0 or later")]
+    #[non_exhaustive]
+    GpuTooOld { name: String, major: i32, minor: i32 },
+
+    /// The driver cannot compile the kernels.
+    #[error("the NVIDIA driver supports CUDA {found}; upgrade it to one for {needed} or later")]
+    #[non_exhaustive]
+    DriverTooOld { found: String, needed: String },
+
+    /// An allocation failed.
+    #[error("out of memory on {device} for {what} ({bytes} bytes); free some, or use less")]
+    #[non_exhaustive]
+    OutOfMemory { what: &'static str, bytes: u128, device: String },
+
+    /// The CUDA driver refused a call, or reported a fault in earlier work.
+    #[error("{call} failed with {name} ({code}): {detail}")]
+    #[non_exhaustive]
+    Driver { call: &'static str, code: i32, name: String, detail: String },
+
+    /// The emulator caught a fault in a kernel.
+    #[error("kernel {kernel} failed on the emulator: {detail}; please report this as a bug")]
+    #[non_exhaustive]
+    Emulator { kernel: &'static str, detail: String },
+
+    /// A hyperparameter is NaN or out of range.
+    #[error("{setting} is {value}; set it to {expected}")]
+    #[non_exhaustive]
+    InvalidSetting { setting: String, value: String, expected: &'static str },
+
+    /// A tensor has the wrong number of elements.
+    #[error("{tensor} has {found} elements; pass one with {expected}")]
+    #[non_exhaustive]
+    LengthMismatch { tensor: String, found: usize, expected: usize },
+
+    /// A list has the wrong number of tensors.
+    #[error("the list has {found} tensors; pass all {expected}, in their original order")]
+    #[non_exhaustive]
+    CountMismatch { found: usize, expected: usize },
+
+    /// A tensor's type does not suit the operation or the other tensors.
+    #[error("{tensor} is {found}; pass {expected}")]
+    #[non_exhaustive]
+    WrongType { tensor: String, found: DType, expected: &'static str },
+
+    /// Something belongs to another device than the stream.
+    #[error("{tensor} is on {found} but the stream is on {expected}; keep them on one device")]
+    #[non_exhaustive]
+    WrongDevice { tensor: String, found: String, expected: String },
+
+    /// Two tensors share memory, and one of them would be written.
+    #[error("{first} and {second} overlap; list tied weights once, and keep outputs apart")]
+    #[non_exhaustive]
+    Overlap { first: String, second: String },
+
+    /// A tensor's [layout](crate::TensorRef::with_layout) is not dense and row-major.
+    #[error("{tensor} is not contiguous; pass a dense, row-major copy")]
+    #[non_exhaustive]
+    NotContiguous { tensor: String },
+
+    /// A parameter is not the one that the optimizer has at that position.
+    #[error(
+        "{tensor} is not at the address it was registered with; pass parameters in their \
+         original order, and call `reload_params` after moving them"
+    )]
+    #[non_exhaustive]
+    ParameterMoved { tensor: String },
+
+    /// An operation lacks a tensor that it needs.
+    #[error("{tensor} is missing; these settings need it")]
+    #[non_exhaustive]
+    MissingTensor { tensor: String },
+
+    /// An operation was given a tensor that it has no use for.
+    #[error("{tensor} has no place in {operation}; leave it out")]
+    #[non_exhaustive]
+    UnexpectedTensor { tensor: String, operation: &'static str },
+
+    /// Two parameters or two groups have one name.
+    #[error("there are two {kind}s named `{name}`; give each its own name")]
+    #[non_exhaustive]
+    DuplicateName { kind: &'static str, name: String },
+
+    /// No parameter or group has this name.
+    #[error("there is no {kind} named `{name}`; use a name that was given to the builder")]
+    #[non_exhaustive]
+    UnknownName { kind: &'static str, name: String },
+
+    /// A slice does not fit its view.
+    #[error("elements {start}..{end} are not within a view of {len}; choose a range inside it")]
+    #[non_exhaustive]
+    OutOfRange { start: usize, end: usize, len: usize },
+
+    /// A raw pointer cannot hold the elements that it is said to.
+    #[error("{address:#x} cannot hold {len} {dtype}; pass a valid address aligned to the element")]
+    #[non_exhaustive]
+    BadAddress { address: u64, len: usize, dtype: DType },
+
+    /// The work exceeds what one launch can address.
+    #[error("{what} exceeds {limit}; split the work into several calls")]
+    #[non_exhaustive]
+    TooLarge { what: &'static str, limit: u64 },
+
+    /// The call cannot be part of a graph.
+    #[error("{action} is not possible while a graph is being captured; do it before or after")]
+    #[non_exhaustive]
+    Capturing { action: &'static str },
+
+    /// Gradients would be unscaled twice.
+    #[error("an optimizer shares this scaler and unscales in `step`; do not call `unscale` too")]
+    UnscaledTwice,
+
+    /// A checkpoint could not be saved or loaded.
+    #[error("checkpoint {}: {problem}", path.display())]
+    #[non_exhaustive]
+    Checkpoint { path: PathBuf, problem: CheckpointProblem },
+
+    /// A load failed after its checks had passed, so the state is a mixture.
+    #[error("an earlier `load` was interrupted part way; load a checkpoint again")]
+    PartlyLoaded,
+}
+
+/// What is wrong with a checkpoint.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum CheckpointProblem {
+    /// The file could not be read or written.
+    #[error("{0}")]
+    Io(#[from] std::io::Error),
+    /// It is truncated or corrupt.
+    #[error("it is damaged ({0}); use another copy")]
+    Damaged(String),
+    /// It is some other kind of file.
+    #[error("it is not a {0} file; check the path")]
+    Foreign(&'static str),
+    /// A later release wrote it.
+    #[error("its format version, {0}, is newer than this release reads; upgrade fusedstep")]
+    Newer(u64),
+    /// It was saved from something built differently.
+    #[error("{0}; build as the run that saved it did")]
+    Mismatch(String),
+}

@@ -1,0 +1,59 @@
+//! Fused training kernels for NVIDIA GPUs, written in Rust.
+//!
+//! There are two levels:
+//!
+//! - An [`Optimizer`] owns its state. Its [`step`](Optimizer::step) checks the gradients for
+//!   overflow, unscales and clips them, updates every parameter and moves the loss scale, without
+//!   waiting for the device.
+//! - The operations in [`ops`] are stateless, and the caller owns every buffer.
+//!
+//! Both run on a [`Device`]: a GPU, with the `cuda` feature, or an emulator of the same kernels.
+//!
+//! ```
+//! use fusedstep::{Adam, Buffer, Device, LossScale, Optimizer, Stream, Update, f16};
+//!
+//! let stream = Stream::new(&Device::emulator())?;
+//! let mut weight = Buffer::from_slice(&stream, &[f16::ONE; 4])?;
+//! let mut optimizer = Optimizer::builder(&stream)
+//!     .group("all", Adam::adamw(0.25), [("weight", &weight)])
+//!     .loss_scale(LossScale::dynamic().initial(1024.0))
+//!     .clip_global_norm(1.0)
+//!     .build()?;
+//!
+//! // The gradient of the loss times `optimizer.loss_scale()`.
+//! let grad = Buffer::from_slice(&stream, &[f16::from_f32(1024.0); 4])?;
+//! optimizer.step(&stream, [Update::new(&mut weight, &grad)])?;
+//!
+//! let report = optimizer.wait_report(&stream)?;
+//! assert_eq!((report.step, report.grad_norm, report.skipped), (1, 2.0, false));
+//! # Ok::<(), fusedstep::Error>(())
+//! ```
+
+mod accumulator;
+mod algorithm;
+mod backend;
+mod checkpoint;
+mod device;
+mod error;
+mod graph;
+mod loss_scale;
+mod loss_scaler;
+mod memory;
+pub mod ops;
+mod optim;
+mod plan;
+mod settings;
+mod stream;
+
+pub use accumulator::GradAccumulator;
+pub use algorithm::{Adagrad, Adam, Algorithm, Lamb, NormType, NovoGrad, Sgd, State, WeightDecay};
+pub use device::Device;
+pub use error::{CheckpointProblem, Error, Result};
+pub use graph::Graph;
+pub use half::{bf16, f16};
+pub use loss_scale::LossScale;
+pub use loss_scaler::{LossScaler, ScalerStatus};
+pub use memory::{Buffer, DType, Element, Float, TensorMut, TensorRef, View, ViewMut};
+pub use optim::{Optimizer, OptimizerBuilder, Report, Update};
+pub use plan::Plan;
+pub use stream::Stream;

@@ -1,0 +1,16 @@
+//! Device memory: what owns it, and what borrows it.
+
+mod arena;
+mod array;
+mod buffer;
+mod element;
+mod tensor;
+mod view;
+
+pub(crate) use arena::Arena;
+pub(crate) use array::{Allocation, Array};
+pub use buffer::Buffer;
+pub use element::{DType, Element, Float};
+pub use tensor::{TensorMut, TensorRef};
+pub(crate) use view::{Owner, Region};
+pub use view::{View, ViewMut};

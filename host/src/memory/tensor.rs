@@ -1,0 +1,97 @@
+//! Views whose floating-point type is a value, so that one list can mix types.
+
+use super::{Buffer, DType, Float, Region, View, ViewMut};
+
+/// A tensor of any [`Float`] type, borrowed for reading. Buffers and views convert to it.
+///
+/// Tensors are flat: elements are paired by their position in memory.
+#[derive(Clone, Copy, Debug)]
+pub struct TensorRef<'a> {
+    pub(crate) region: Region<'a>,
+    pub(crate) contiguous: bool,
+}
+
+impl TensorRef<'_> {
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.region.dtype
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.region.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// States the shape and strides, in elements, that another library gives this memory.
+    ///
+    /// Unless they cover it densely in row-major order, a call that is given the tensor fails
+    /// with [`Error::NotContiguous`](crate::Error::NotContiguous), naming it. The stride of an
+    /// axis of size 1 does not matter.
+    #[must_use]
+    pub fn with_layout(self, shape: &[usize], strides: &[usize]) -> Self {
+        let dense_len =
+            shape.iter().zip(strides).rev().try_fold(1_usize, |len, (&size, &stride)| {
+                (size == 1 || stride == len).then_some(len)?.checked_mul(size)
+            });
+        let covers =
+            if shape.contains(&0) { self.is_empty() } else { dense_len == Some(self.len()) };
+        Self { contiguous: covers && shape.len() == strides.len(), ..self }
+    }
+}
+
+/// A tensor of any [`Float`] type, borrowed for writing. Buffers and views convert to it.
+#[derive(Debug)]
+pub struct TensorMut<'a>(pub(crate) TensorRef<'a>);
+
+impl TensorMut<'_> {
+    /// Borrows it for reading.
+    pub fn view(&self) -> TensorRef<'_> {
+        self.0
+    }
+
+    /// Borrows it for writing, so that it can be used again afterwards.
+    pub fn view_mut(&mut self) -> TensorMut<'_> {
+        TensorMut(self.0)
+    }
+
+    /// See [`TensorRef::with_layout`].
+    #[must_use]
+    pub fn with_layout(self, shape: &[usize], strides: &[usize]) -> Self {
+        Self(self.0.with_layout(shape, strides))
+    }
+}
+
+impl<'a, T: Float> From<View<'a, T>> for TensorRef<'a> {
+    fn from(view: View<'a, T>) -> Self {
+        Self { region: view.region, contiguous: true }
+    }
+}
+
+impl<'a, T: Float> From<&'a Buffer<T>> for TensorRef<'a> {
+    fn from(buffer: &'a Buffer<T>) -> Self {
+        buffer.view().into()
+    }
+}
+
+impl<'a> From<TensorMut<'a>> for TensorRef<'a> {
+    fn from(tensor: TensorMut<'a>) -> Self {
+        tensor.0
+    }
+}
+
+impl<'a, T: Float> From<ViewMut<'a, T>> for TensorMut<'a> {
+    fn from(view: ViewMut<'a, T>) -> Self {
+        Self(View::from(view).into())
+    }
+}
+
+impl<'a, T: Float> From<&'a mut Buffer<T>> for TensorMut<'a> {
+    fn from(buffer: &'a mut Buffer<T>) -> Self {
+        buffer.view_mut().into()
+    }
+}

@@ -1,0 +1,46 @@
+//! Stateless operations on lists of tensors. The caller owns every buffer.
+//!
+//! Each is a small builder whose `run` takes a stream, a [`Plan`](crate::Plan) for the tensors'
+//! lengths, and the tensors. One list may mix `f32`, `f16` and `bf16`, which are computed in `f32`
+//! and rounded once. [`Scale`], [`zero`], and [`Step`] with Adam or Adagrad also take lists that
+//! are all `f64`, and compute in it.
+//!
+//! A *flag* is one `i32` on the device. Operations only ever raise it, to 1; clearing it is yours.
+//!
+//! ```
+//! use fusedstep::ops::{Norm, Scale, ScaleTensors};
+//! use fusedstep::{Buffer, Device, Plan, Stream};
+//!
+//! let stream = Stream::new(&Device::emulator())?;
+//! let mut grads = [Buffer::from_slice(&stream, &[6.0_f32])?, Buffer::from_slice(&stream, &[8.0])?];
+//! let mut plan = Plan::new(&stream, grads.iter().map(Buffer::len))?;
+//! let (mut flag, mut norm) = (Buffer::zeroed(&stream, 1)?, Buffer::zeroed(&stream, 1)?);
+//!
+//! let in_place = grads.iter_mut().map(ScaleTensors::in_place);
+//! Scale::new(0.5).overflow(&mut flag).run(&stream, &mut plan, in_place)?;
+//! Norm::l2().total(&mut norm).run(&stream, &mut plan, &grads)?;
+//! assert_eq!((norm.to_vec(&stream)?, flag.to_vec(&stream)?), (vec![5.0], vec![0]));
+//! # Ok::<(), fusedstep::Error>(())
+//! ```
+
+mod axpby;
+mod clip;
+mod lamb_stages;
+mod norm;
+mod scalar;
+mod scale;
+mod step;
+mod update_scale;
+mod zero;
+
+pub use axpby::{Axpby, AxpbyTensors, Checked};
+pub(crate) use clip::CLIP_EPSILON;
+pub use clip::ClipGradNorm;
+pub use lamb_stages::{LambStage1, LambStage1Tensors, LambStage2, LambStage2Tensors};
+pub use norm::Norm;
+pub use scalar::{Scalar, StepNumber};
+pub(crate) use scale::scale_args;
+pub use scale::{Scale, ScaleTensors};
+pub use step::{Step, StepTensors};
+pub use update_scale::UpdateScale;
+pub use zero::zero;

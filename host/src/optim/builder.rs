@@ -1,0 +1,150 @@
+//! Building an optimizer, which is when all its memory is allocated.
+
+use std::collections::HashSet;
+
+use fusedstep_kernels::abi::{Operand, Progress};
+use fusedstep_kernels::list;
+
+use super::{Mailbox, NamedGroup, Optimizer, Param, Scaling, Storage, to_row};
+use crate::memory::Array;
+use crate::{Algorithm, Error, LossScale, LossScaler, Plan, Result, Stream, TensorRef, settings};
+
+/// Gathers an [`Optimizer`]'s parameters and options.
+#[must_use = "a builder does nothing until it is built"]
+pub struct OptimizerBuilder<'a, A: Algorithm> {
+    stream: &'a Stream,
+    groups: Vec<NamedGroup<A>>,
+    names: Vec<String>,
+    /// Each with its group's index.
+    params: Vec<(usize, TensorRef<'a>)>,
+    scale: Scale,
+    max_norm: Option<f64>,
+}
+
+enum Scale {
+    None,
+    Own(LossScale),
+    Shared(LossScaler),
+}
+
+impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
+    pub(super) fn new(stream: &'a Stream) -> Self {
+        let (groups, names, params) = Default::default();
+        Self { stream, groups, names, params, scale: Scale::None, max_norm: A::DEFAULT_MAX_NORM }
+    }
+
+    /// Adds a group of named parameters with its own settings.
+    ///
+    /// Parameters may mix `f32`, `f16` and `bf16`. Each step takes them in the order that they are
+    /// added. Master weights start from their values at [`build`](Self::build).
+    pub fn group(
+        mut self,
+        name: impl Into<String>,
+        settings: A,
+        params: impl IntoIterator<Item = (impl Into<String>, impl Into<TensorRef<'a>>)>,
+    ) -> Self {
+        for (name, param) in params {
+            self.names.push(name.into());
+            self.params.push((self.groups.len(), param.into()));
+        }
+        self.groups.push(NamedGroup { name: name.into(), settings });
+        self
+    }
+
+    /// Expects gradients of the loss times [`Optimizer::loss_scale`], and updates that in each step.
+    pub fn loss_scale(self, settings: LossScale) -> Self {
+        Self { scale: Scale::Own(settings), ..self }
+    }
+
+    /// Uses a scaler that other optimizers may use too. Call its [`update`](LossScaler::update)
+    /// after they have all stepped.
+    pub fn shared_scaler(self, scaler: &LossScaler) -> Self {
+        Self { scale: Scale::Shared(scaler.share()), ..self }
+    }
+
+    /// Clips the unscaled gradients of all groups together to this L2 norm, as `clip_grad_norm_`
+    /// does. `None` is the default, except for [`Lamb`](crate::Lamb).
+    pub fn clip_global_norm(self, max_norm: impl Into<Option<f64>>) -> Self {
+        Self { max_norm: max_norm.into(), ..self }
+    }
+
+    /// Checks everything, allocates the state and compiles the kernels. Waits for the stream.
+    pub fn build(self) -> Result<Optimizer<A>> {
+        let Self { stream, groups, names, params, scale, max_norm } = self;
+        unique("group", groups.iter().map(|group| &group.name))?;
+        unique("parameter", &names)?;
+        let group_rows = groups.iter().map(|group| to_row(&group.name, &group.settings));
+        let group_rows = group_rows.collect::<Result<Vec<_>>>()?;
+        let progress = Progress { max_norm: device_max_norm(max_norm)?, ..Progress::default() };
+        let (scaler, scaling) = match scale {
+            Scale::None => (LossScaler::new(stream, LossScale::fixed(1.0))?, Scaling::None),
+            Scale::Own(settings) => (LossScaler::new(stream, settings)?, Scaling::Own),
+            Scale::Shared(scaler) => (scaler, Scaling::Shared),
+        };
+        let scale = scaler.status(stream)?.scale;
+
+        const WHAT: &str = "the optimizer's tables";
+        let group_of: Vec<u32> = params.iter().map(|&(group, _)| group as u32).collect();
+        let needs = params.iter().map(|(group, param)| {
+            (param.len(), param.dtype(), groups[*group].settings.used_states())
+        });
+        let running_norms = groups.iter().any(|group| group.settings.layer_norm().is_some());
+        let mut optimizer = Optimizer {
+            plan: Plan::named(
+                stream,
+                params.iter().map(|(_, param)| param.len()).collect(),
+                names,
+            )?,
+            storage: Storage::new(stream, needs, running_norms)?,
+            params: params
+                .iter()
+                .map(|&(group, param)| Param {
+                    group,
+                    dtype: param.dtype(),
+                    operand: Operand::ABSENT,
+                })
+                .collect(),
+            groups,
+            group_table: Array::from_slice(stream, WHAT, &group_rows)?,
+            group_rows,
+            group_of: Array::from_slice(stream, WHAT, &group_of)?,
+            progress: Array::from_slice(stream, WHAT, &[progress])?,
+            max_norm,
+            scaler,
+            scaling,
+            mailbox: Mailbox::new(stream.device(), scale)?,
+            partly_loaded: false,
+        };
+        optimizer.reload_params(stream, params.into_iter().map(|(_, param)| param))?;
+
+        let mut kernels = A::KERNELS.entries();
+        kernels.push(&list::control::decide.entry);
+        match running_norms {
+            true => kernels.extend([&list::both_norms::partials.entry, &list::norm::combine.entry]),
+            false => kernels.push(&list::l2_norm::partials.entry),
+        }
+        kernels.into_iter().try_for_each(|kernel| stream.device().backend().load(kernel))?;
+        Ok(optimizer)
+    }
+}
+
+/// Checks a clipping limit. On the device, infinity stands for none.
+pub(super) fn device_max_norm(max_norm: Option<f64>) -> Result<f32> {
+    max_norm.map_or(Ok(f32::INFINITY), |limit| {
+        Ok(settings::positive("clip_global_norm", limit)? as f32)
+    })
+}
+
+fn unique<'a>(kind: &'static str, names: impl IntoIterator<Item = &'a String>) -> Result<()> {
+    let mut seen = HashSet::new();
+    match names.into_iter().find(|name| !seen.insert(*name)) {
+        Some(name) => Err(Error::DuplicateName { kind, name: name.clone() }),
+        None => Ok(()),
+    }
+}
+
+impl<A: Algorithm> std::fmt::Debug for OptimizerBuilder<'_, A> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("OptimizerBuilder").field("params", &self.names).finish_non_exhaustive()
+    }
+}

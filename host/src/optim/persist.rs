@@ -1,0 +1,190 @@
+//! What an optimizer's checkpoint holds. `docs/checkpoints.md` defines the format.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use fusedstep_kernels::abi::Progress;
+use serde::{Deserialize, Serialize};
+
+use super::builder::device_max_norm;
+use super::{Optimizer, Scaling};
+use crate::checkpoint::{self, Contents, Item, Reader, ScalerRecord};
+use crate::{Algorithm, CheckpointProblem, Error, Result, Stream};
+
+const FORMAT: &str = "fusedstep-optimizer";
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Record<A> {
+    algorithm: String,
+    groups: Vec<GroupRecord<A>>,
+    max_grad_norm: Option<f64>,
+    applied_steps: u64,
+    skipped_steps: u64,
+    scaler: Option<ScalerRecord>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct GroupRecord<A> {
+    name: String,
+    settings: A,
+    params: BTreeSet<String>,
+}
+
+fn key(param: &str, state: &str) -> String {
+    format!("state.{param}.{state}")
+}
+
+impl<A: Algorithm> Optimizer<A> {
+    /// Saves the state, step counts, settings and loss scaler as a safetensors file, but not the
+    /// parameters. Waits for `stream`.
+    ///
+    /// The file is replaced atomically: after a crash or a full disk, the old one is whole. The
+    /// state passes through a few megabytes of host memory.
+    pub fn save(&mut self, stream: &Stream, path: impl AsRef<Path>) -> Result<()> {
+        if self.partly_loaded {
+            return Err(Error::PartlyLoaded);
+        }
+        self.plan.in_sequence(stream, "saving", |queue| queue.synchronize())?;
+        // SAFETY: a `Progress` is all numbers, so any bits are valid.
+        let progress = unsafe { self.progress.read(stream) }?[0];
+        let scaler = self.scaler.read(stream)?;
+        let groups = self.groups.iter().enumerate().map(|(index, group)| GroupRecord {
+            name: group.name.clone(),
+            settings: group.settings,
+            params: self.members(index),
+        });
+        let record = Record {
+            algorithm: A::NAME.into(),
+            groups: groups.collect(),
+            max_grad_norm: self.max_norm,
+            applied_steps: progress.applied,
+            skipped_steps: progress.skipped,
+            scaler: (self.scaling != Scaling::None).then(|| ScalerRecord::of(&scaler)),
+        };
+        checkpoint::save(
+            stream,
+            path.as_ref(),
+            FORMAT,
+            &record,
+            &self.contents(&self.step_counts(stream)?),
+        )
+    }
+
+    /// Restores all that [`save`](Self::save) wrote, settings included. With the parameters
+    /// restored too, the run continues bit for bit. Waits for `stream`.
+    ///
+    /// The optimizer must have the same groups of the same parameters, in any order. Graphs that
+    /// were captured before stay valid.
+    ///
+    /// # Errors
+    /// [`Error::Checkpoint`] for a damaged, foreign, newer or mismatched file. All of it is
+    /// checked first, so the optimizer is then unchanged. Should the file fail only on the second
+    /// reading, `step` and `save` return [`Error::PartlyLoaded`] until a load succeeds.
+    pub fn load(&mut self, stream: &Stream, path: impl AsRef<Path>) -> Result<()> {
+        self.plan.in_sequence(stream, "loading", |queue| queue.synchronize())?;
+        let mut reader = Reader::open(path.as_ref(), FORMAT)?;
+        let record = self.read_record(&reader)?;
+        let settings = self.matching_settings(&reader, &record)?;
+        let max_norm =
+            device_max_norm(record.max_grad_norm).map_err(|error| reader.damaged(error))?;
+        let scaler = record
+            .scaler
+            .map(|scaler| scaler.to_scaler())
+            .transpose()
+            .map_err(|error| reader.damaged(error))?;
+        let placeholders = vec![0; self.params.len()];
+        reader.check(&self.contents(&placeholders))?;
+        let counts = self.plan.names().iter().map(|name| reader.count(&key(name, "step")));
+        let counts = counts.collect::<Result<Vec<_>>>()?;
+
+        self.partly_loaded = true;
+        reader.restore(stream, &self.contents(&placeholders))?;
+        self.change_groups(stream, |index, _| settings[index])?;
+        let (applied, skipped) = (record.applied_steps, record.skipped_steps);
+        let progress = Progress { applied, skipped, max_norm, ..Progress::default() };
+        // SAFETY: the queue is this device's and not capturing, and the values are ordinary memory.
+        self.plan.in_sequence(stream, "loading", |queue| unsafe {
+            self.storage.counters.write(queue, 0, &counts)?;
+            self.progress.write(queue, 0, &[progress])
+        })?;
+        if let Some(scaler) = scaler {
+            self.scaler.write(stream, scaler)?;
+        }
+        self.mailbox.reset(applied, skipped, self.scaler.status(stream)?.scale);
+        self.max_norm = record.max_grad_norm;
+        self.partly_loaded = false;
+        Ok(())
+    }
+
+    fn members(&self, group: usize) -> BTreeSet<String> {
+        let params = self.params.iter().zip(self.plan.names());
+        params.filter(|(param, _)| param.group == group).map(|(_, name)| name.clone()).collect()
+    }
+
+    fn contents(&self, counts: &[u64]) -> Contents<'_> {
+        let mut contents = Contents::new();
+        for (index, (name, &count)) in self.plan.names().iter().zip(counts).enumerate() {
+            contents.insert(key(name, "step"), Item::Count(count));
+            for (state, view) in self.storage.states(index) {
+                contents.insert(key(name, state.name()), Item::Values(view));
+            }
+        }
+        contents
+    }
+
+    fn read_record(&self, reader: &Reader) -> Result<Record<A>> {
+        // Another algorithm's settings would not parse, so look at its name first.
+        let Record::<serde::de::IgnoredAny> { algorithm, .. } = reader.record()?;
+        if algorithm != A::NAME {
+            return Err(mismatch(reader, format!("it is for {algorithm}, not {}", A::NAME)));
+        }
+        reader.record()
+    }
+
+    /// The saved settings of each of our groups, if the record describes this optimizer.
+    fn matching_settings(&self, reader: &Reader, record: &Record<A>) -> Result<Vec<A>> {
+        let refuse = |what: String| Err(mismatch(reader, what));
+        match (&record.scaler, self.scaling) {
+            (Some(_), Scaling::None) => {
+                return refuse("it has a loss scale, and the optimizer has none".into());
+            }
+            (None, Scaling::Own | Scaling::Shared) => {
+                return refuse("it has no loss scale, and the optimizer has one".into());
+            }
+            _ => {}
+        }
+        if let Some(extra) =
+            record.groups.iter().find(|saved| self.group_index(&saved.name).is_err())
+        {
+            return refuse(format!("it has a group `{}` that the optimizer lacks", extra.name));
+        }
+        let mut settings = Vec::new();
+        for (index, group) in self.groups.iter().enumerate() {
+            let Some(saved) = record.groups.iter().find(|saved| saved.name == group.name) else {
+                return refuse(format!("it lacks the group `{}`", group.name));
+            };
+            if let Some(param) = saved.params.symmetric_difference(&self.members(index)).next() {
+                return refuse(format!(
+                    "only one of it and the optimizer has `{param}` in group `{}`",
+                    group.name
+                ));
+            }
+            super::to_row(&group.name, &saved.settings).map_err(|error| reader.damaged(error))?;
+            if saved.settings.used_states() != group.settings.used_states() {
+                return refuse(format!(
+                    "its group `{}` keeps {:?}",
+                    group.name,
+                    saved.settings.used_states()
+                ));
+            }
+            settings.push(saved.settings);
+        }
+        Ok(settings)
+    }
+}
+
+fn mismatch(reader: &Reader, what: String) -> Error {
+    reader.error(CheckpointProblem::Mismatch(what))
+}

@@ -1,0 +1,215 @@
+//! Gathers and checks one call's tensors. Nothing is queued until all of them have passed.
+
+use fusedstep_kernels::abi::{Flag, Operand, Ptr};
+
+use super::{Access, Label, Launcher, Plan, Slot};
+use crate::{DType, Element, Error, Result, Stream, TensorRef, View, ViewMut};
+
+/// The types that a tensor may have.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Types {
+    /// Those computed in `f32`.
+    UpToF32,
+    F32,
+    /// `f64`, because the call's first tensor is.
+    F64,
+}
+
+impl Types {
+    /// For a call whose first tensor is `first`, in an operation that has an `f64` kernel.
+    pub fn following(first: DType) -> Self {
+        if first == DType::F64 { Self::F64 } else { Self::UpToF32 }
+    }
+
+    /// For state that must have the type that the call computes in.
+    pub fn exact(self) -> Self {
+        if self == Self::F64 { Self::F64 } else { Self::F32 }
+    }
+
+    fn admits(self, dtype: DType) -> bool {
+        match self {
+            Self::UpToF32 => dtype != DType::F64,
+            Self::F32 => dtype == DType::F32,
+            Self::F64 => dtype == DType::F64,
+        }
+    }
+
+    fn describe(self) -> &'static str {
+        match self {
+            Self::UpToF32 => "f32, f16 or bf16",
+            Self::F32 => "f32",
+            Self::F64 => "f64, like the call's first tensor",
+        }
+    }
+}
+
+/// A call under construction. Every column that its kernels read must be set for every tensor.
+pub struct Call<'a> {
+    plan: &'a mut Plan,
+    stream: &'a Stream,
+    /// The position in the list that [`Self::each`] has reached.
+    index: usize,
+}
+
+impl<'a> Call<'a> {
+    pub fn new(stream: &'a Stream, plan: &'a mut Plan) -> Result<Self> {
+        plan.check_device(stream)?;
+        plan.claims.clear();
+        Ok(Self { plan, stream, index: 0 })
+    }
+
+    pub fn tensors(&self) -> usize {
+        self.plan.lengths().len()
+    }
+
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// What an error calls `role` of the current tensor.
+    pub fn describe(&self, role: &'static str) -> String {
+        Label { role, index: Some(self.index) }.describe(&self.plan.names).to_string()
+    }
+
+    /// See [`Claims::distrust_borrows`](super::Claims::distrust_borrows).
+    pub fn distrust_borrows(&mut self) {
+        self.plan.claims.distrust_borrows();
+    }
+
+    /// Calls `bind` for each item, of which there must be one for each tensor of the plan.
+    pub fn each<T>(
+        &mut self,
+        items: impl IntoIterator<Item = T>,
+        mut bind: impl FnMut(&mut Self, T) -> Result<()>,
+    ) -> Result<()> {
+        let (mut items, expected) = (items.into_iter(), self.tensors());
+        for index in 0..expected {
+            self.index = index;
+            let Some(item) = items.next() else {
+                return Err(Error::CountMismatch { found: index, expected });
+            };
+            bind(self, item)?;
+        }
+        // Bounded, since the iterator may be endless.
+        match items.take(1 << 20).count() {
+            0 => Ok(()),
+            extra => Err(Error::CountMismatch { found: expected + extra, expected }),
+        }
+    }
+
+    /// Checks one role of the current tensor.
+    #[inline]
+    pub fn check(
+        &mut self,
+        role: &'static str,
+        tensor: TensorRef<'_>,
+        types: Types,
+        access: Access,
+    ) -> Result<Operand> {
+        let Some(format) = tensor.dtype().format().filter(|_| types.admits(tensor.dtype())) else {
+            let (found, expected) = (tensor.dtype(), types.describe());
+            return Err(Error::WrongType { tensor: self.describe(role), found, expected });
+        };
+        if !tensor.contiguous {
+            return Err(Error::NotContiguous { tensor: self.describe(role) });
+        }
+        let Plan { claims, names, layout, .. } = &mut *self.plan;
+        let (label, len) = (Label { role, index: Some(self.index) }, layout.lengths[self.index]);
+        Ok(Operand::new(
+            claims.claim(self.stream, (label, names), tensor.region, len, access)?,
+            format,
+        ))
+    }
+
+    /// Puts an operand of the current tensor in the table.
+    #[inline]
+    pub fn set(&mut self, slot: Slot, operand: Operand) {
+        self.plan.table.set(slot, self.index, operand);
+    }
+
+    /// Checks an input of the current tensor and puts it in the table.
+    #[inline]
+    pub fn read(
+        &mut self,
+        slot: Slot,
+        role: &'static str,
+        tensor: TensorRef<'_>,
+        types: Types,
+    ) -> Result<()> {
+        self.check(role, tensor, types, Access::Read).map(|operand| self.set(slot, operand))
+    }
+
+    /// Checks an output of the current tensor and puts it in the table.
+    #[inline]
+    pub fn write(
+        &mut self,
+        slot: Slot,
+        role: &'static str,
+        tensor: TensorRef<'_>,
+        types: Types,
+    ) -> Result<()> {
+        self.check(role, tensor, types, Access::Write).map(|operand| self.set(slot, operand))
+    }
+
+    /// Like [`Self::read`], for an input that `out` may be exactly: then `out`'s claim covers it.
+    pub fn read_or_alias(
+        &mut self,
+        slot: Slot,
+        role: &'static str,
+        (input, out): (TensorRef<'_>, TensorRef<'_>),
+        types: Types,
+    ) -> Result<()> {
+        let key = |tensor: TensorRef<'_>| (tensor.region.address, tensor.len(), tensor.dtype());
+        let same = key(input) == key(out) && input.region.device() == out.region.device();
+        match input.dtype().format().filter(|_| same && input.contiguous) {
+            Some(format) => self.set(slot, Operand::new(Ptr::new(input.region.address), format)),
+            None => self.read(slot, role, input, types)?,
+        }
+        Ok(())
+    }
+
+    /// Checks an input of `len` elements that is not part of the list.
+    pub fn input<T: Element>(
+        &mut self,
+        role: &'static str,
+        view: View<'_, T>,
+        len: usize,
+    ) -> Result<Ptr<T>> {
+        self.plan.claims.claim_alone(self.stream, role, view.region, len, Access::Read)
+    }
+
+    /// Checks an output of `len` elements that is not part of the list.
+    pub fn output<T: Element>(
+        &mut self,
+        role: &'static str,
+        view: ViewMut<'_, T>,
+        len: usize,
+    ) -> Result<Ptr<T>> {
+        self.plan.claims.claim_alone(self.stream, role, view.region(), len, Access::Write)
+    }
+
+    /// Checks a flag that the call may raise.
+    pub fn flag(&mut self, flag: Option<ViewMut<'_, i32>>) -> Result<Flag> {
+        flag.map(|flag| self.output("flag", flag, 1)).transpose().map(Flag)
+    }
+
+    /// Fails if anything that is written overlaps anything else. [`Self::finish`] does this too.
+    pub fn check_overlap(&mut self) -> Result<()> {
+        self.plan.claims.check_overlap(&self.plan.names)
+    }
+
+    /// Checks for overlap, puts the table on the device, and has `launch` queue the kernels.
+    pub fn finish(mut self, launch: impl FnOnce(&Launcher<'_>) -> Result<()>) -> Result<()> {
+        self.check_overlap()?;
+        let (Plan { layout, table, sequencer, .. }, stream) = (self.plan, self.stream);
+        let queue = stream.queue()?;
+        if queue.is_capturing()? {
+            return launch(&Launcher { stream, layout, binding: &table.freeze(stream)? });
+        }
+        sequencer.run(stream, || {
+            // SAFETY: `new` checked the device, and the sequencer has ordered this after earlier uses.
+            let binding = unsafe { table.upload(queue) }?;
+            launch(&Launcher { stream, layout, binding })
+        })
+    }
+}

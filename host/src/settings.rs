@@ -1,0 +1,72 @@
+//! What every struct of settings shares: its shape, and the checks on its numbers.
+
+use std::fmt::Debug;
+
+use crate::{Error, Result};
+
+/// Declares a struct whose fields can be read, and set by chained methods of the same names.
+macro_rules! settings {
+    (
+        $(#[$meta:meta])*
+        pub struct $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty,)+ }
+    ) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        #[non_exhaustive]
+        pub struct $name { $($(#[$doc])* pub $field: $type,)+ }
+
+        impl $name {
+            $(
+                $(#[$doc])*
+                #[must_use]
+                pub fn $field(self, $field: $type) -> Self {
+                    Self { $field, ..self }
+                }
+            )+
+        }
+    };
+}
+pub(crate) use settings;
+
+/// Returns `value` if it is `valid`.
+pub fn require<T: Debug>(
+    setting: &str,
+    value: T,
+    valid: bool,
+    expected: &'static str,
+) -> Result<T> {
+    if valid {
+        return Ok(value);
+    }
+    Err(Error::InvalidSetting {
+        setting: format!("`{setting}`"),
+        value: format!("{value:?}"),
+        expected,
+    })
+}
+
+// Kernels round these to `f32`, so it is `f32`'s range that counts.
+
+pub fn finite(setting: &str, value: f64) -> Result<f64> {
+    require(setting, value, (value as f32).is_finite(), "a number that is finite as an f32")
+}
+
+pub fn non_negative(setting: &str, value: f64) -> Result<f64> {
+    require(
+        setting,
+        value,
+        value >= 0.0 && (value as f32).is_finite(),
+        "a finite number, 0 or more",
+    )
+}
+
+/// Zero is refused even for ε, where it turns a zero gradient into `0/0`.
+pub fn positive(setting: &str, value: f64) -> Result<f64> {
+    let valid = value > 0.0 && (value as f32).is_normal();
+    require(setting, value, valid, "a positive number from 1.2e-38 to 3.4e38")
+}
+
+pub fn betas(betas: (f64, f64)) -> Result<(f64, f64)> {
+    let valid = [betas.0, betas.1].iter().all(|beta| (0.0..1.0).contains(beta));
+    require("betas", betas, valid, "two numbers, each at least 0 and below 1")
+}

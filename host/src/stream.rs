@@ -1,0 +1,178 @@
+//! Ordered queues of work.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, ThreadId};
+use std::time::Duration;
+use std::{fmt, ptr};
+
+use fusedstep_kernels::kernel::Kernel;
+
+use crate::backend::{Event, Queue, RawStream};
+use crate::memory::Allocation;
+use crate::{Device, Error, Result};
+
+thread_local! {
+    /// The stream that this thread is capturing a [`Graph`](crate::Graph) from.
+    pub(crate) static CAPTURING: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+/// A queue of work on one device. Work on a stream runs in order, and calls return before it has.
+///
+/// Nothing orders work on different streams, so [`synchronize`](Self::synchronize) one before
+/// another uses what it wrote. Constructors wait for their own work, so what they return is ready
+/// on every stream.
+pub struct Stream {
+    queue: Box<dyn Queue>,
+    device: Device,
+    id: u64,
+    /// For the stream of a `Graph` being captured: the memory that its launches use.
+    retained: Option<Mutex<Vec<Arc<Allocation>>>>,
+}
+
+impl Stream {
+    /// A new stream that does not wait for CUDA's legacy default stream.
+    pub fn new(device: &Device) -> Result<Self> {
+        Ok(Self::with_queue(device, device.backend().new_queue()?))
+    }
+
+    /// Borrows another library's `CUstream`: also null for the legacy stream, or 2 for the
+    /// per-thread one. The emulator ignores the handle.
+    ///
+    /// # Safety
+    /// The stream outlives the result, and no other thread starts or ends a capture on it during
+    /// a call that uses it. If its owner captures our work in a graph, every buffer, plan and
+    /// object that the work used outlives the graph's last replay.
+    pub unsafe fn from_raw(device: &Device, stream: *mut c_void) -> Result<Self> {
+        // SAFETY: the caller's conditions; the back end checks the device.
+        Ok(Self::with_queue(device, unsafe { device.backend().borrow_queue(RawStream(stream)) }?))
+    }
+
+    fn with_queue(device: &Device, queue: Box<dyn Queue>) -> Self {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        Self {
+            queue,
+            device: device.clone(),
+            id: COUNT.fetch_add(1, Ordering::Relaxed),
+            retained: None,
+        }
+    }
+
+    /// The `CUstream`, for queueing your own kernels. Null on the emulator.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.queue.raw().0
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Waits for all the work queued so far.
+    pub fn synchronize(&self) -> Result<()> {
+        self.eager("waiting for a stream")?.synchronize()
+    }
+
+    /// The device's time for the work that `work` queues on this stream. Waits for it.
+    pub fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        let (mut work, mut outcome) = (Some(work), Ok(()));
+        let mut once = || outcome = work.take().map_or(Ok(()), |work| work());
+        let elapsed = self.eager("timing")?.time(&mut once);
+        outcome.and(elapsed)
+    }
+
+    /// A stream that keeps alive the memory that its launches use.
+    pub(crate) fn for_capture(device: &Device) -> Result<Self> {
+        Ok(Self { retained: Some(Mutex::default()), ..Self::new(device)? })
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Whether this is the stream of a `Graph`.
+    pub(crate) fn retains(&self) -> bool {
+        self.retained.is_some()
+    }
+
+    /// If this is the stream of a `Graph`, makes that keep `allocation` alive.
+    #[inline]
+    pub(crate) fn retain(&self, allocation: &Arc<Allocation>) {
+        if let Some(retained) = &self.retained {
+            retained.lock().unwrap_or_else(PoisonError::into_inner).push(allocation.clone());
+        }
+    }
+
+    pub(crate) fn into_retained(self) -> Vec<Arc<Allocation>> {
+        self.retained.unwrap_or_default().into_inner().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The queue, unless work on it would silently miss the graph that this thread is capturing.
+    pub(crate) fn queue(&self) -> Result<&dyn Queue> {
+        match CAPTURING.get() {
+            Some(id) if id != self.id => {
+                Err(Error::Capturing { action: "using a stream other than the closure's own" })
+            }
+            _ => Ok(&*self.queue),
+        }
+    }
+
+    /// The queue, for an `action` that a graph cannot hold.
+    pub(crate) fn eager(&self, action: &'static str) -> Result<&dyn Queue> {
+        let queue = self.queue()?;
+        if queue.is_capturing()? { Err(Error::Capturing { action }) } else { Ok(queue) }
+    }
+
+    /// Queues a kernel, unless it has no blocks.
+    ///
+    /// # Safety
+    /// The launch meets the contract in [`fusedstep_kernels::abi`], and every address in `args`
+    /// came from an allocation that this stream was asked to [`retain`](Self::retain).
+    pub(crate) unsafe fn launch<A>(
+        &self,
+        kernel: &'static Kernel<A>,
+        blocks: u32,
+        args: A,
+    ) -> Result<()> {
+        if blocks == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's conditions, and `A` is the kernel's argument type.
+        unsafe {
+            self.queue()?.launch(&kernel.entry, blocks, ptr::from_ref(&args).cast(), size_of::<A>())
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream").field("device", &self.device).field("raw", &self.as_raw()).finish()
+    }
+}
+
+/// Keeps the uses of an object's device memory in order when they move between streams. Without
+/// it, one call could rewrite a table of addresses that another's kernels are reading.
+pub(crate) struct Sequencer {
+    last_use: Box<dyn Event>,
+    /// The thread is part of it, because CUDA's per-thread stream has one handle for all.
+    last_stream: Option<(u64, ThreadId)>,
+}
+
+impl Sequencer {
+    pub fn new(device: &Device) -> Result<Self> {
+        Ok(Self { last_use: device.backend().new_event()?, last_stream: None })
+    }
+
+    /// Queues `work` after all earlier work that went through here. The stream is not capturing.
+    pub fn run<T>(&mut self, stream: &Stream, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (queue, this_stream) = (stream.queue()?, (stream.id, thread::current().id()));
+        if self.last_stream.is_some_and(|last| last != this_stream) {
+            self.last_use.hold(queue)?;
+        }
+        self.last_stream = Some(this_stream);
+        let outcome = work();
+        self.last_use.record(queue).and(outcome)
+    }
+}
