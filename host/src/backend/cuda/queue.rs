@@ -94,9 +94,10 @@ impl Queue for CudaQueue {
     }
 
     unsafe fn download(&self, target: *mut u8, source: u64, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's conditions, which hold until the wait below has ended.
-        self.0
-            .with(|stream| unsafe { call!(cuMemcpyDtoHAsync_v2(target, source, bytes, stream)) })?;
+        self.0.with(|stream| {
+            // SAFETY: the caller's conditions, which hold until the wait below has ended.
+            unsafe { call!(cuMemcpyDtoHAsync_v2(target, source, bytes, stream)) }
+        })?;
         self.synchronize()
     }
 
