@@ -1,0 +1,69 @@
+"""How a peer is timed, and the rows that record it."""
+
+import json
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+Run = Callable[[], object]
+
+WARM_UPS = 2
+BATCHES = 7
+RUNS_IN_BATCH = 5
+
+
+def timed(run: Run) -> float:
+    """The median microseconds of one run."""
+    for _ in range(WARM_UPS):
+        run()
+    samples: list[float] = []
+    for _ in range(BATCHES):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        for _ in range(RUNS_IN_BATCH):
+            run()
+        end.record()
+        end.synchronize()
+        samples.append(start.elapsed_time(end) * 1e3 / RUNS_IN_BATCH)
+    return statistics.median(samples)
+
+
+def timed_in_graph(run: Run, unroll: int) -> float:
+    """Likewise, from a graph of `unroll` runs, which spreads the cost of its launch."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(unroll):
+            run()
+    return timed(graph.replay) / unroll
+
+
+class Recorder:
+    """Rewrites its file after every row, so that an interrupted run keeps what it measured."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.rows: list[dict[str, object]] = []
+
+    def measure(
+        self,
+        work: str,
+        op: str,
+        peer: str,
+        run: Run,
+        *,
+        least_bytes: int = 0,
+        flops: int = 0,
+        unroll: int = 1,
+    ) -> None:
+        row: dict[str, object] = {"work": work, "op": op, "peer": peer}
+        row |= {"bytes": least_bytes, "flops": flops}
+        try:
+            row["eager"] = timed(run)
+            row["graph"] = timed_in_graph(run, unroll)
+        except Exception as error:  # One peer's failure is a result, and must not end the run.
+            row["error"] = str(error)[:200]
+        self.rows.append(row)
+        print(row, flush=True)
+        self.path.write_text(json.dumps(self.rows))

@@ -1,0 +1,76 @@
+#!/usr/bin/env python3
+"""Times PyTorch, and Apex where it can be imported, on the benchmark's workloads.
+
+Each figure is microseconds, the median of 7 batches between CUDA events: `eager` includes the
+host's launch cost; `graph` replays a CUDA graph and is the figure to beat.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from peer_parts import mlp, multi, weight_norm
+from peer_parts.timing import Recorder
+
+PARTS = ("multi", "weight_norm", "weight_norm_compile", "adam_compile", "mlp")
+
+# Compiling an optimizer's step takes minutes, and longer the more tensors it has.
+COMPILED_WORKS = ("gpt2", "resnet50")
+
+
+def read_workloads() -> dict[str, list[int]]:
+    """The lengths of each model's tensors."""
+    lines = Path(__file__).with_name("workloads.txt").read_text().splitlines()
+    return {name: [int(k) for k in lengths] for name, *lengths in map(str.split, lines)}
+
+
+def parse_arguments(works: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, metavar="OUT.json", help="where the rows are written")
+    parser.add_argument(
+        "--parts", nargs="+", choices=PARTS, default=["multi"], help="default: multi"
+    )
+    parser.add_argument(
+        "--works",
+        nargs="+",
+        choices=works,
+        help=f"default: all for multi, and {' and '.join(COMPILED_WORKS)} for adam_compile",
+    )
+    return parser.parse_args()
+
+
+def ceilings(recorder: Recorder) -> None:
+    """The rates that memory allows."""
+    a, b = torch.randn(1 << 29), torch.empty(1 << 29)
+    recorder.measure("2GiB", "copy", "torch", lambda: b.copy_(a), least_bytes=8 << 29)
+    recorder.measure("2GiB", "read", "torch", a.sum, least_bytes=4 << 29)
+
+
+def main() -> None:
+    workloads = read_workloads()
+    arguments = parse_arguments(list(workloads))
+    if not torch.cuda.is_available():
+        raise SystemExit("error: PyTorch finds no GPU; install a build of it for CUDA")
+    torch.set_default_device("cuda")
+    print(torch.cuda.get_device_name(), torch.__version__)
+
+    recorder = Recorder(arguments.out)
+    ceilings(recorder)
+    if "multi" in arguments.parts:
+        for work in arguments.works or workloads:
+            multi.run(recorder, work, workloads[work])
+            torch.cuda.empty_cache()
+    if "weight_norm" in arguments.parts:
+        weight_norm.run(recorder)
+    if "mlp" in arguments.parts:
+        mlp.run(recorder)
+    if "weight_norm_compile" in arguments.parts:
+        weight_norm.run_compiled(recorder)
+    if "adam_compile" in arguments.parts:
+        for work in arguments.works or COMPILED_WORKS:
+            multi.run_compiled_adam(recorder, work, workloads[work])
+
+
+if __name__ == "__main__":
+    main()
