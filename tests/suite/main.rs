@@ -1,0 +1,8 @@
+//! The integration tests, through the public API only.
+//!
+//! They run on the emulator, or with the `cuda` feature on a GPU. The program needs no files, so it
+//! can be copied to another machine. `PROPTEST_CASES` sets the cases of each property, and tests
+//! with thousands of launches end in `_long`.
+
+#[allow(dead_code, unused_imports)]
+mod support;
