@@ -14,7 +14,7 @@
 #![no_std]
 #![cfg_attr(
     target_arch = "nvptx64",
-    feature(abi_ptx, stdarch_nvptx, asm_experimental_arch, core_intrinsics),
+    feature(abi_ptx, stdarch_nvptx, asm_experimental_arch, core_intrinsics, link_llvm_intrinsics),
     allow(internal_features)
 )]
 // A loop over constant indices unrolls into registers; most here index several arrays at once.

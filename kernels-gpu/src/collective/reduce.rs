@@ -8,11 +8,8 @@ use crate::abi::{Format, Ptr};
 use crate::device::{WARP_SIZE, shared, thread, warp};
 use crate::rules::Real;
 
-/// Shared memory for one [`block`] reduction: an `f64` for each of 32 warps.
-const SLOT_BYTES: u32 = 8 * WARP_SIZE;
-
-/// Shared memory that a kernel needs for slots 0 and 1.
-pub const SHARED_BYTES: u32 = 2 * SLOT_BYTES;
+/// Shared memory for a [`block`] reduction: two words for each of 32 warps.
+pub const SHARED_BYTES: u32 = 8 * WARP_SIZE;
 
 /// # Safety
 /// Every lane of the warp makes this call.
@@ -43,34 +40,66 @@ pub unsafe fn lanes<R: Real>(mut value: R, width: u32, merge: impl Fn(R, R) -> R
     value
 }
 
-/// Reduces a block of `threads` threads, a power of two, through shared memory `slot`.
+/// Reduces each of `values` over a block of `threads` threads, a power of two. `merge` is told
+/// which value it has.
 ///
 /// # Safety
-/// Every thread of the block makes this call. The launch has [`SHARED_BYTES`], `slot` is 0 or 1,
-/// and a barrier has passed since that slot was last used.
+/// Every thread of the block makes this call. The launch has [`SHARED_BYTES`], and a barrier has
+/// passed since they were last used.
 #[inline(always)]
-pub unsafe fn block<R: Real>(value: R, threads: u32, slot: u32, merge: impl Fn(R, R) -> R) -> R {
-    let warps = threads / WARP_SIZE;
-    let words = size_of::<R>() as u32 / 4;
-    let offset = |warp: u32, word: u32| slot * SLOT_BYTES + 4 * (word * WARP_SIZE + warp);
-    // SAFETY: the caller's conditions. Each warp's first lane writes that warp's own words, and
+pub unsafe fn block<R: Real, const COUNT: usize>(
+    mut values: [R; COUNT],
+    threads: u32,
+    merge: impl Fn(usize, R, R) -> R,
+) -> [R; COUNT] {
+    const { assert!(COUNT * size_of::<R>() * WARP_SIZE as usize <= SHARED_BYTES as usize) };
+    let (warp, warps) = (thread::thread_idx_x() / WARP_SIZE, threads / WARP_SIZE);
+    let slot = |which: usize, warp: u32| which as u32 * WARP_SIZE + warp;
+    // SAFETY: the caller's conditions. Each warp's first lane writes that warp's own slots, and
     // the barrier comes between the writes and the reads.
     unsafe {
-        let of_warp = lanes(value, WARP_SIZE, &merge).to_word();
+        for which in 0..COUNT {
+            values[which] = lanes(values[which], WARP_SIZE, |a, b| merge(which, a, b));
+        }
         if warp::lane_id() == 0 {
-            for word in 0..words {
-                let warp = thread::thread_idx_x() / WARP_SIZE;
-                shared::store(offset(warp, word), (of_warp >> (32 * word)) as u32);
+            for which in 0..COUNT {
+                store_shared(slot(which, warp), values[which]);
             }
         }
         thread::sync_threads();
-        let mut of_other = 0;
-        for word in 0..words {
-            of_other |=
-                u64::from(shared::load(offset(warp::lane_id() % warps, word))) << (32 * word);
+        for which in 0..COUNT {
+            let of_warp = load_shared(slot(which, warp::lane_id() % warps));
+            values[which] = lanes(of_warp, warps, |a, b| merge(which, a, b));
         }
-        lanes(R::from_word(of_other), warps, &merge)
     }
+    values
+}
+
+/// Writes element `index` of shared memory, seen as an array of `R`.
+///
+/// # Safety
+/// As for [`shared::store`].
+#[inline(always)]
+pub unsafe fn store_shared<R: Real>(index: u32, value: R) {
+    let size = size_of::<R>() as u32;
+    for word in 0..size / 4 {
+        // SAFETY: the caller's conditions.
+        unsafe { shared::store(index * size + 4 * word, (value.to_word() >> (32 * word)) as u32) };
+    }
+}
+
+/// Reads element `index` of shared memory, seen as an array of `R`.
+///
+/// # Safety
+/// As for [`shared::load`].
+#[inline(always)]
+pub unsafe fn load_shared<R: Real>(index: u32) -> R {
+    let (size, mut bits) = (size_of::<R>() as u32, 0);
+    for word in 0..size / 4 {
+        // SAFETY: the caller's conditions.
+        bits |= u64::from(unsafe { shared::load(index * size + 4 * word) }) << (32 * word);
+    }
+    R::from_word(bits)
 }
 
 /// One thread's share of `values[range]`: every `stride`-th from `rank`. Zero must be neutral.

@@ -6,6 +6,15 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
     core::intrinsics::abort()
 }
 
+// The optimiser does copy barriers into both arms of a branch, and threads that wait at different
+// copies of `_syncthreads` hang. These two instructions meet across copies.
+unsafe extern "C" {
+    #[link_name = "llvm.nvvm.barrier.cta.sync.all"]
+    fn barrier_sync(barrier: u32);
+    #[link_name = "llvm.nvvm.shfl.sync.bfly.i32"]
+    fn shuffle_butterfly(members: u32, value: u32, mask: u32, last_lane: u32) -> u32;
+}
+
 pub mod thread {
     use core::arch::nvptx;
 
@@ -26,13 +35,11 @@ pub mod thread {
     #[inline(always)]
     pub unsafe fn sync_threads() {
         // SAFETY: the caller's condition.
-        unsafe { nvptx::_syncthreads() }
+        unsafe { super::barrier_sync(0) }
     }
 }
 
 pub mod warp {
-    use core::arch::asm;
-
     #[inline(always)]
     pub fn lane_id() -> u32 {
         super::thread::thread_idx_x() % crate::device::WARP_SIZE
@@ -44,16 +51,8 @@ pub mod warp {
     /// Every lane of the warp makes this call.
     #[inline(always)]
     pub unsafe fn shuffle_xor(value: u32, mask: u32) -> u32 {
-        let result;
         // SAFETY: the caller's condition makes the full member mask true.
-        unsafe {
-            asm!(
-                "shfl.sync.bfly.b32 {}, {}, {}, 31, -1;",
-                out(reg32) result, in(reg32) value, in(reg32) mask,
-                options(nostack, nomem),
-            );
-        }
-        result
+        unsafe { super::shuffle_butterfly(u32::MAX, value, mask, 31) }
     }
 }
 

@@ -1,7 +1,7 @@
 //! LAMB's two passes. The second forms the direction again from the new moments, which costs the
 //! same bytes as storing it but needs no scratch and leaves the gradients alone.
 
-use super::norm::write_partial;
+use super::norm::write_partials;
 use super::tuning::{LAMB_MOMENTS, LambTiling, LinearTiling, UpdateTiling};
 use super::update::Tensor;
 use crate::abi::{LambArgs, LambStage2Args, Operand};
@@ -35,9 +35,9 @@ pub unsafe fn moments(args: &LambArgs) {
                 },
             );
         }
-        let (threads, index) = (LAMB_MOMENTS.threads, block as usize);
-        write_partial(L2, weight_squares, threads, 0, args.weight_squares.at(index));
-        write_partial(L2, direction_squares, threads, 1, args.direction_squares.at(index));
+        let weights = (L2, weight_squares, args.weight_squares);
+        let directions = (L2, direction_squares, args.direction_squares);
+        write_partials([weights, directions], LAMB_MOMENTS.threads, block);
     }
 }
 

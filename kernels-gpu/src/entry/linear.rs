@@ -1,6 +1,6 @@
 //! Scaling, weighted sums and zeroing.
 
-use super::norm::write_partial;
+use super::norm::write_partials;
 use super::tuning::{LINEAR, LinearTiling};
 use crate::abi::{AxpbyArgs, ScaleArgs, ScaleNormArgs, ZeroArgs};
 use crate::device::thread;
@@ -52,8 +52,7 @@ pub unsafe fn scale_and_norm(args: &ScaleNormArgs) {
     // SAFETY: the contract, and every thread reaches the reduction.
     unsafe {
         scale_span(&args.scale, args.scale.factor.get(), |x| squares = L2.absorb(squares, x));
-        let out = args.squares.at(thread::block_idx_x() as usize);
-        write_partial(L2, squares, LINEAR.threads, 0, out);
+        write_partials([(L2, squares, args.squares)], LINEAR.threads, thread::block_idx_x());
     }
 }
 

@@ -30,24 +30,33 @@ pub unsafe fn partials<const MAXIMA: bool>(args: &NormArgs) {
                 _ => NormTiling::map(span, [x.known_as(Format::F32)], [], absorb),
             }
         }
-        write_partial(L2, squares, NORM.threads, 0, args.squares.at(chunk as usize));
+        let squares = (L2, squares, args.squares);
         if MAXIMA {
-            write_partial(Max, largest, NORM.threads, 1, args.maxima.at(chunk as usize));
+            write_partials([squares, (Max, largest, args.maxima)], NORM.threads, chunk);
+        } else {
+            write_partials([squares], NORM.threads, chunk);
         }
     }
 }
 
-/// Reduces the block's partial results into `out`.
+/// Reduces each partial result over the block, into element `index` of its output.
 ///
 /// # Safety
-/// As for [`reduce::block`], and `out` is this block's alone.
+/// As for [`reduce::block`], and that element is this block's alone.
 #[inline(always)]
-pub unsafe fn write_partial(kind: NormKind, partial: f32, threads: u32, slot: u32, out: Ptr<f32>) {
+pub unsafe fn write_partials<const COUNT: usize>(
+    partials: [(NormKind, f32, Ptr<f32>); COUNT],
+    threads: u32,
+    index: u32,
+) {
+    let values: [f32; COUNT] = core::array::from_fn(|which| partials[which].1);
     // SAFETY: the caller's conditions, and one thread writes.
     unsafe {
-        let merged = reduce::block(partial, threads, slot, |a, b| kind.merge(a, b));
+        let merged = reduce::block(values, threads, |which, a, b| partials[which].0.merge(a, b));
         if thread::thread_idx_x() == 0 {
-            out.write(0, merged);
+            for which in 0..COUNT {
+                partials[which].2.write(index, merged[which]);
+            }
         }
     }
 }
@@ -62,7 +71,7 @@ pub unsafe fn finish_in_block(kind: NormKind, partials: Ptr<f32>, range: Range<u
     // SAFETY: the caller's conditions.
     unsafe {
         let share = reduce::strided(partials, range, thread::thread_idx_x(), threads, merge);
-        kind.finish(reduce::block(share, threads, 0, merge))
+        kind.finish(reduce::block([share], threads, |_, a, b| merge(a, b))[0])
     }
 }
 

@@ -40,6 +40,7 @@ fn kernel(assembly: &str, entry: &Entry) -> Result<String> {
             "a panic path survives; remove the check or prove it to the compiler"
         );
         ensure!(!has("call"), "a call survives, perhaps to a panic; everything must inline");
+        ensure!(!has("bar"), "`bar` hangs if the optimiser copies it into a branch; use `barrier`");
         if !code.is_empty() {
             writeln!(text, "{}", without_function_number(code))?;
         }
@@ -77,8 +78,9 @@ mod tests {
     }
 
     #[test]
-    fn panics_and_calls_are_refused() {
+    fn panics_calls_and_aligned_barriers_are_refused() {
         assert!(format!("{:#}", split("\ttrap;").unwrap_err()).contains("panic path"));
         assert!(format!("{:#}", split("\tcall.uni f, ();").unwrap_err()).contains("call survives"));
+        assert!(format!("{:#}", split("\tbar.sync 0;").unwrap_err()).contains("hangs"));
     }
 }
