@@ -1,8 +1,12 @@
 //! The workspace's chores.
 
+mod artifacts;
+mod bench;
+mod bundle;
 mod ptx;
 mod tools;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -11,6 +15,14 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Chore {
+    /// Time fusedstep beside PyTorch on a GPU, and write the results with a table and a chart.
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Build the GPU tests, benchmark and examples into bundle/, for a machine with no Rust.
+    Bundle,
     /// Compile the kernels to the PTX in host/ptx, and check it with ptxas if that is installed.
     BuildPtx {
         /// Write nothing, and fail if the committed PTX is stale.
@@ -35,8 +47,11 @@ fn main() -> ExitCode {
 }
 
 fn run() -> anyhow::Result<()> {
+    let caller = std::env::current_dir()?;
     std::env::set_current_dir(tools::root())?;
     match Chore::parse() {
+        Chore::Bench { arguments } => bench::run(&arguments, &caller),
+        Chore::Bundle => bundle::build(),
         Chore::BuildPtx { check, require_ptxas } => ptx::build(check, require_ptxas),
         Chore::ClippyPtx => ptx::compile::clippy(),
     }

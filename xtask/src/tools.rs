@@ -15,6 +15,32 @@ pub fn cargo() -> Command {
     Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
 }
 
+/// Cargo, able to link with the `cuda` feature: against a toolkit, or else the driver's stub.
+pub fn cargo_with_cuda() -> Result<Command> {
+    let mut cargo = cargo();
+    if env::var_os("CUDA_LIBRARY_PATH").is_none() && !has_toolkit() {
+        let stub = root().join(".tools/driver-stub");
+        ensure!(
+            stub.is_dir(),
+            "there is no libcuda to link against: run `.ci/install`, install the CUDA toolkit, \
+             or set CUDA_LIBRARY_PATH to a folder that has lib64/libcuda.so"
+        );
+        cargo.env("CUDA_LIBRARY_PATH", stub);
+    }
+    Ok(cargo)
+}
+
+/// Whether cust's build script will find a toolkit by itself.
+fn has_toolkit() -> bool {
+    if cfg!(windows) {
+        return env::var_os("CUDA_PATH").is_some();
+    }
+    let local = Path::new("/usr/local").read_dir().into_iter().flatten().flatten();
+    let local = local.filter(|entry| entry.file_name().to_string_lossy().starts_with("cuda"));
+    let mut folders = local.map(|entry| entry.path()).chain(["/opt/cuda".into()]);
+    folders.any(|folder| folder.join("lib64").is_dir())
+}
+
 /// Runs a command to its end, and fails if it does.
 pub fn run(command: &mut Command) -> Result<()> {
     output(command.stdout(Stdio::inherit())).map(drop)

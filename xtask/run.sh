@@ -1,0 +1,138 @@
+#!/usr/bin/env bash
+# Runs a bundle on a machine with a GPU and no Rust. `cargo xtask bundle` copies it there.
+set -uo pipefail
+
+usage() {
+    cat <<'TEXT'
+Usage: run.sh PART...
+
+  test [FILTER...]      the test suite, and the library's unit tests
+  sanitize [FILTER...]  the suite under compute-sanitizer's memcheck, racecheck and initcheck
+  conformance           the recorded cases
+  examples              the examples that need no input
+  pytorch               AdamW's state moving from PyTorch
+  bench [PART...]       the benchmark and its peers; `bin/compare --help` lists parts and options
+  all                   each of those, which is the default
+
+It carries on after a part that fails, and then exits with 1.
+Logs and results go to the folder in $RESULTS, by default ./results.
+TEXT
+}
+
+PARTS=(test sanitize conformance examples pytorch bench)
+BUNDLE=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+RESULTS=${RESULTS:-results}
+export PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1
+
+need() {
+    command -v "$1" >/dev/null || { echo "error: $1 is missing: $2"; return 1; }
+}
+
+# Reads a test program's output. One that ran nothing has checked nothing, so that fails.
+ran_tests() {
+    grep -qE '^test result: ok\. [1-9]' "$1" || { echo "error: no test passed in full"; return 1; }
+}
+
+part_test() {
+    local program status=0
+    for program in "$BUNDLE"/tests/*; do
+        "$program" --quiet "$@" 2>&1 | tee -a "$SCRATCH/tests" || status=1
+    done
+    ((status == 0)) && ran_tests "$SCRATCH/tests"
+}
+
+# Tests provoke driver errors on purpose, and the huge and long ones would take hours.
+sanitize_with() {
+    PROPTEST_CASES=${PROPTEST_CASES:-4} compute-sanitizer --tool "$1" --error-exitcode 9 \
+        --report-api-errors no --target-processes application-only --print-limit 20 \
+        "$BUNDLE/tests/suite" --skip huge:: --skip _long "${@:2}"
+}
+
+part_sanitize() {
+    need compute-sanitizer "install the CUDA toolkit, and put its bin folder on PATH" || return
+    local tools=(memcheck racecheck initcheck) jobs=() index log failed=()
+    for index in "${!tools[@]}"; do
+        sanitize_with "${tools[index]}" "$@" >"$RESULTS/${tools[index]}.log" 2>&1 &
+        jobs+=($!)
+    done
+    for index in "${!tools[@]}"; do
+        log=$RESULTS/${tools[index]}.log
+        { wait "${jobs[index]}" && ran_tests "$log"; } || failed+=("${tools[index]}")
+        grep -vE '^test .* ok$|^$' "$log" | tail -n 12 | sed "s/^/${tools[index]}: /"
+    done
+    ((${#failed[@]} == 0)) || { echo "not clean under ${failed[*]}"; return 1; }
+    echo "clean under ${tools[*]}"
+}
+
+part_conformance() {
+    "$BUNDLE/bin/conformance" "$BUNDLE/conformance"
+}
+
+part_examples() {
+    local example status=0
+    for example in "$BUNDLE"/examples/*; do
+        [[ $example == */from_pytorch ]] || "$example" || status=1
+    done
+    return $status
+}
+
+part_pytorch() {
+    python3 -c 'import numpy, safetensors, torch' || {
+        echo "error: python3 lacks a package: run \`pip install numpy safetensors torch\`"
+        return 1
+    }
+    python3 "$BUNDLE/from_pytorch/run_adamw.py" "$SCRATCH" &&
+        "$BUNDLE/examples/from_pytorch" "$SCRATCH"
+}
+
+part_bench() {
+    if (($# > 0)) && [[ $1 != -* ]]; then set -- --parts "$@"; fi
+    "$BUNDLE/bin/compare" --script "$BUNDLE/peers.py" --out "$RESULTS" "$@"
+}
+
+# Runs a part, and sums it up by its last line.
+run_part() {
+    local start=$SECONDS verdict=ok last
+    echo "== $*" | tee -a "$RESULTS/run.log"
+    SCRATCH=$(mktemp -d) || exit
+    "part_$1" "${@:2}" 2>&1 | tee -a "$RESULTS/run.log" || { verdict=FAILED; STATUS=1; }
+    rm -r "$SCRATCH"
+    last=$(grep . "$RESULTS/run.log" | tail -n 1 | cut -c 1-120)
+    SUMMARY+=("$(printf '%-12s%-7s%4d s  %s' "$1" $verdict $((SECONDS - start)) "$last")")
+}
+
+is_part() {
+    [[ " ${PARTS[*]} all " == *" $1 "* ]]
+}
+
+# Splits the words into parts and their arguments, and gives each to the command in $1.
+each_part() {
+    local action=$1 words
+    shift
+    while (($# > 0)); do
+        words=("$1")
+        shift
+        while (($# > 0)) && ! is_part "$1"; do words+=("$1"); shift; done
+        "$action" "${words[@]}"
+    done
+}
+
+check_part() {
+    if is_part "$1" && [[ $# == 1 || $1 =~ ^(test|sanitize|bench)$ ]]; then return; fi
+    printf 'error: `%s` is not a part\n\n' "$*" >&2
+    usage >&2
+    exit 2
+}
+
+start_part() {
+    if [[ $1 == all ]]; then each_part run_part "${PARTS[@]}"; else run_part "$@"; fi
+}
+
+(($# > 0)) || set -- all
+[[ $1 != -h && $1 != --help ]] || { usage; exit; }
+each_part check_part "$@"
+mkdir -p "$RESULTS" && : >"$RESULTS/run.log" || exit
+STATUS=0 SUMMARY=()
+each_part start_part "$@"
+printf '%s\n' "== summary" "${SUMMARY[@]}" | tee -a "$RESULTS/run.log"
+exit $STATUS
