@@ -1,0 +1,39 @@
+//! A progress bar on a terminal, and a line for each epoch wherever the output goes.
+
+use anyhow::Result;
+use fusedstep::Report;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+pub struct Progress {
+    bar: ProgressBar,
+    /// Of the current epoch.
+    losses: Vec<f32>,
+}
+
+impl Progress {
+    pub fn new(steps: usize) -> Result<Self> {
+        println!("epoch     loss  grad norm  loss scale  skipped  held-out accuracy");
+        let style = ProgressStyle::with_template("{bar:30.cyan/blue} {pos}/{len} steps  {msg}")?;
+        let bar = ProgressBar::new(steps as u64).with_style(style);
+        Ok(Self { bar: bar.with_finish(ProgressFinish::AndClear), losses: Vec::new() })
+    }
+
+    pub fn step(&mut self, loss: f32, report: Option<Report>) {
+        self.losses.push(loss);
+        if let Some(Report { loss_scale, skipped_steps, .. }) = report {
+            let message = format!("loss {loss:.4}, scale {loss_scale}, {skipped_steps} skipped");
+            self.bar.set_message(message);
+        }
+        self.bar.inc(1);
+    }
+
+    pub fn epoch(&mut self, epoch: usize, report: Report, accuracy: f32) {
+        let Report { grad_norm, loss_scale, skipped_steps, .. } = report;
+        let (steps, percent) = (self.losses.len() as f32, 100.0 * accuracy);
+        let loss = self.losses.drain(..).sum::<f32>() / steps;
+        self.bar.suspend(|| {
+            print!("{epoch:>5}{loss:>9.4}{grad_norm:>11.3}{loss_scale:>12}");
+            println!("{skipped_steps:>9}{percent:>18.1}%");
+        });
+    }
+}
