@@ -17,6 +17,7 @@ const DATA: &[(&str, &str)] = &[
     ("bench/peers.py", "peers.py"),
     ("bench/peer_parts", "peer_parts"),
     ("bench/workloads.txt", "workloads.txt"),
+    ("host/examples/from_pytorch", "from_pytorch"),
 ];
 
 pub fn build() -> Result<()> {
