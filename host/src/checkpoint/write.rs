@@ -25,6 +25,12 @@ pub fn save(
     let record = serde_json::to_string(record).map_err(|error| failed(error.into()))?;
     // Through a symbolic link, replace the file that it names.
     let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
+    let old = fs::metadata(&target).ok();
+    // The rename would replace a pipe or a device, even /dev/null, rather than write to it.
+    if old.as_ref().is_some_and(|old| !old.is_file()) {
+        let remedy = "it is not a regular file; choose another path";
+        return Err(failed(io::Error::new(io::ErrorKind::InvalidInput, remedy)));
+    }
     let folder =
         target.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
     // Opened by hand, since a temporary file's usual permissions would hide it from other users.
@@ -32,7 +38,7 @@ pub fn save(
         .prefix(".fusedstep-")
         .make_in(folder, |path| File::create_new(path))
         .map_err(failed)?;
-    if let Ok(old) = fs::metadata(&target) {
+    if let Some(old) = old {
         temporary.as_file().set_permissions(old.permissions()).map_err(failed)?;
     }
 

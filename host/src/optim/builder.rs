@@ -135,7 +135,10 @@ pub(super) fn device_max_norm(max_norm: Option<f64>) -> Result<f32> {
     })
 }
 
-fn unique<'a>(kind: &'static str, names: impl IntoIterator<Item = &'a String>) -> Result<()> {
+pub(super) fn unique<'a>(
+    kind: &'static str,
+    names: impl IntoIterator<Item = &'a String>,
+) -> Result<()> {
     let mut seen = HashSet::new();
     match names.into_iter().find(|name| !seen.insert(*name)) {
         Some(name) => Err(Error::DuplicateName { kind, name: name.clone() }),
