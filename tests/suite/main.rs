@@ -4,5 +4,6 @@
 //! can be copied to another machine. `PROPTEST_CASES` sets the cases of each property, and tests
 //! with thousands of launches end in `_long`.
 
+mod checkpoint;
 #[allow(dead_code, unused_imports)]
 mod support;

@@ -1,5 +1,6 @@
 //! What every test needs: a device, inputs and comparisons.
 
+mod allocations;
 mod compare;
 mod guarded;
 mod property;
@@ -9,6 +10,7 @@ use std::sync::LazyLock;
 
 use fusedstep::{Device, Stream};
 
+pub use self::allocations::host_allocations;
 pub use self::compare::{assert_close, assert_close_at, assert_same_bits, refusal};
 pub use self::guarded::{Guarded, Placement};
 pub use self::property::{COMPUTED_IN_F32, for_all, length, list_of, placement};
