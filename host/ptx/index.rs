@@ -9,7 +9,7 @@
     ("control", include_str!("control.ptx")),
     ("l2_norm", include_str!("l2_norm.ptx")),
     ("lamb", include_str!("lamb.ptx")),
-    ("lamb_stage2", include_str!("lamb_stage2.ptx")),
+    ("lamb_stages", include_str!("lamb_stages.ptx")),
     ("norm", include_str!("norm.ptx")),
     ("novograd", include_str!("novograd.ptx")),
     ("scale", include_str!("scale.ptx")),

@@ -78,11 +78,12 @@ kernels! {
     /// LAMB.
     lamb {
         prepare(PrepareArgs<LambSettings>) = entry::prepare::prepare::<LambStep>, PER_TENSOR;
-        moments(LambArgs) = entry::lamb::moments, LAMB_MOMENTS;
+        moments(LambArgs) = entry::lamb::moments::<false>, LAMB_MOMENTS;
         update(LambArgs) = entry::lamb::update, UPDATE;
     }
-    /// The last phase of LAMB alone, from a stored direction.
-    lamb_stage2 {
-        update(LambStage2Args) = entry::lamb::stage2, LINEAR;
+    /// LAMB in two calls, with a stored direction.
+    lamb_stages {
+        first(LambArgs) = entry::lamb::moments::<true>, LAMB_STAGE1;
+        second(LambStage2Args) = entry::lamb::stage2, LINEAR;
     }
 }

@@ -11,7 +11,7 @@ use fusedstep_kernels::rules::norm::NormKind;
 use crate::Result;
 use crate::plan::{Launcher, Slot};
 
-/// An algorithm's kernels. They come from one module, so they agree on the prepared step.
+/// An algorithm's kernels. They must agree on the type of the prepared step.
 pub struct Kernels<Rule: 'static> {
     pub(crate) prepare: &'static Kernel<PrepareArgs<Rule>>,
     pub(crate) passes: Passes,
@@ -45,7 +45,8 @@ impl<Rule> Kernels<Rule> {
         let mut entries = vec![&self.prepare.entry];
         match self.passes {
             Passes::One(update) => entries.push(&update.entry),
-            Passes::Lamb | Passes::LambStage1 => entries.extend([
+            Passes::LambStage1 => entries.push(&list::lamb_stages::first.entry),
+            Passes::Lamb => entries.extend([
                 &list::lamb::moments.entry,
                 &list::norm::combine.entry,
                 &list::lamb::update.entry,
@@ -111,9 +112,7 @@ impl<Rule> Kernels<Rule> {
                 Passes::One(kernel) => launcher.over_chunks(kernel, update),
                 Passes::Lamb => lamb(launcher, update),
                 Passes::LambStage1 => {
-                    let args =
-                        LambArgs { direction: Some(update.copy), ..lamb_args(launcher, update) };
-                    launcher.over_chunks(&list::lamb::moments, args)
+                    launcher.over_chunks(&list::lamb_stages::first, lamb_args(launcher, update))
                 }
             }
         }
@@ -123,14 +122,7 @@ impl<Rule> Kernels<Rule> {
 fn lamb_args(launcher: &Launcher<'_>, update: UpdateArgs) -> LambArgs {
     let [weight_squares, direction_squares] = launcher.partials();
     let [weight_norms, direction_norms] = launcher.norms();
-    LambArgs {
-        update,
-        direction: None,
-        weight_squares,
-        direction_squares,
-        weight_norms,
-        direction_norms,
-    }
+    LambArgs { update, weight_squares, direction_squares, weight_norms, direction_norms }
 }
 
 /// # Safety

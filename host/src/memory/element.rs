@@ -32,6 +32,7 @@ impl DType {
     }
 
     /// How kernels know it, if it is a floating-point type.
+    #[inline]
     pub(crate) const fn format(self) -> Option<Format> {
         match self {
             Self::F32 => Some(Format::F32),

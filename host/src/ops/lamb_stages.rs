@@ -139,7 +139,7 @@ impl<'a> LambStage2<'a> {
                 adapt,
             };
             // SAFETY: both columns are set, without `f64`, and the call checked the rest.
-            unsafe { launcher.over_chunks(&list::lamb_stage2::update, args) }
+            unsafe { launcher.over_chunks(&list::lamb_stages::second, args) }
         })
     }
 }

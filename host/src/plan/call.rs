@@ -98,7 +98,7 @@ impl<'a> Call<'a> {
     }
 
     /// Checks one role of the current tensor.
-    #[inline]
+    #[inline(always)]
     pub fn check(
         &mut self,
         role: &'static str,

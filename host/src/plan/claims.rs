@@ -14,7 +14,7 @@ pub enum Access {
 }
 
 /// What an error calls a piece of memory.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Label {
     pub role: &'static str,
     /// Its position in the call's list, if it is in one.
@@ -22,6 +22,7 @@ pub struct Label {
 }
 
 impl Label {
+    #[inline]
     pub fn describe(self, names: &[String]) -> impl fmt::Display {
         fmt::from_fn(move |f| match self.index.map(|index| (index, names.get(index))) {
             None => write!(f, "`{}`", self.role),
@@ -33,34 +34,34 @@ impl Label {
 
 #[derive(Clone, Copy)]
 struct Claim {
-    start: u64,
-    end: u64,
-    /// An index into `labels`, which keeps what is sorted small.
-    label: u32,
-    access: Access,
+    bytes: (u64, u64),
+    label: Label,
 }
 
 /// The memory of one call. It is reused, so that calls do not allocate.
 #[derive(Default)]
 pub struct Claims {
-    claims: Vec<Claim>,
-    labels: Vec<Label>,
+    reads: Vec<Claim>,
+    writes: Vec<Claim>,
+    /// The last writes that were found apart, as they came and in order of address. An optimizer
+    /// writes the same parameters on every step, so it sorts them once.
+    known_writes: Vec<(u64, u64)>,
+    sorted_writes: Vec<(u64, u64)>,
     /// Whether overlap is possible at all. Among safe borrows, the compiler has ruled it out.
     unproven: bool,
 }
 
 impl Claims {
     pub fn with_capacity(claims: usize) -> Self {
-        Self {
-            claims: Vec::with_capacity(claims),
-            labels: Vec::with_capacity(claims),
-            unproven: false,
-        }
+        let (reads, writes) = (Vec::with_capacity(claims), Vec::with_capacity(claims));
+        let (known_writes, sorted_writes) =
+            (Vec::with_capacity(claims), Vec::with_capacity(claims));
+        Self { reads, writes, known_writes, sorted_writes, unproven: false }
     }
 
     pub fn clear(&mut self) {
-        self.claims.clear();
-        self.labels.clear();
+        self.reads.clear();
+        self.writes.clear();
         self.unproven = false;
     }
 
@@ -70,7 +71,7 @@ impl Claims {
     }
 
     /// Checks that `region` has `len` elements on the stream's device, and notes it.
-    #[inline]
+    #[inline(always)]
     pub fn claim<T>(
         &mut self,
         stream: &Stream,
@@ -89,9 +90,11 @@ impl Claims {
             Owner::Foreign(_) => self.unproven = true,
         }
         if len != 0 {
-            let (start, end) = (region.address, region.address + region.bytes() as u64);
-            self.claims.push(Claim { start, end, label: self.labels.len() as u32, access });
-            self.labels.push(label);
+            let claims = if access == Access::Write { &mut self.writes } else { &mut self.reads };
+            claims.push(Claim {
+                bytes: (region.address, region.address + region.bytes() as u64),
+                label,
+            });
         }
         Ok(Ptr::new(region.address))
     }
@@ -113,23 +116,47 @@ impl Claims {
         if !self.unproven {
             return Ok(());
         }
-        self.claims.sort_unstable_by_key(|claim| claim.start);
-        // Of the claims so far, those that reach furthest: of any kind, and among the writes.
-        let (mut any, mut write) = (None::<Claim>, None::<Claim>);
-        for &claim in &self.claims {
-            let rival = if claim.access == Access::Write { any } else { write };
-            if let Some(rival) = rival.filter(|rival| rival.end > claim.start) {
-                let [first, second] = [rival.label.min(claim.label), rival.label.max(claim.label)]
-                    .map(|label| self.labels[label as usize].describe(names).to_string());
-                return Err(Error::Overlap { first, second });
+        let writes = || self.writes.iter().map(|claim| claim.bytes);
+        if !writes().eq(self.known_writes.iter().copied()) {
+            self.known_writes.clear();
+            self.sorted_writes.clear();
+            self.sorted_writes.extend(writes());
+            self.sorted_writes.sort_unstable();
+            if let Some(pair) = self.sorted_writes.windows(2).find(|pair| overlap(pair[0], pair[1]))
+            {
+                let error = self.describe_overlap(pair[0], names);
+                self.sorted_writes.clear();
+                return Err(error);
             }
-            if any.is_none_or(|any| claim.end > any.end) {
-                any = Some(claim);
-            }
-            if claim.access == Access::Write {
-                write = Some(claim);
+            self.known_writes.extend(writes());
+        }
+        for read in &self.reads {
+            let next = self.sorted_writes.partition_point(|write| write.1 <= read.bytes.0);
+            if let Some(&write) =
+                self.sorted_writes.get(next).filter(|&&write| overlap(write, read.bytes))
+            {
+                return Err(self.describe_overlap(write, names));
             }
         }
         Ok(())
     }
+
+    /// Names the write that covers `bytes` and the first other claim that touches them.
+    #[cold]
+    fn describe_overlap(&self, bytes: (u64, u64), names: &[String]) -> Error {
+        let claims = || self.writes.iter().chain(&self.reads).enumerate();
+        let write = claims().find(|(_, claim)| claim.bytes == bytes);
+        let other = claims().find(|&(at, claim)| {
+            overlap(claim.bytes, bytes) && write.is_none_or(|write| write.0 != at)
+        });
+        let mut labels = [write, other].map(|found| found.map(|(_, claim)| claim.label));
+        labels.sort_by_key(|label| label.and_then(|label| label.index).unwrap_or(usize::MAX));
+        let [first, second] = labels
+            .map(|label| label.map(|label| label.describe(names).to_string()).unwrap_or_default());
+        Error::Overlap { first, second }
+    }
+}
+
+fn overlap(a: (u64, u64), b: (u64, u64)) -> bool {
+    a.0 < b.1 && b.0 < a.1
 }

@@ -3,7 +3,7 @@
 use super::{Chunk, Clip, Column, Flag, Ptr, Scalar};
 use crate::rules::{Group, MAX_STATES};
 
-/// Room for one tensor's prepared step. Its type is private to one module's kernels.
+/// Room for one tensor's prepared step. Only the rule's kernels know its type.
 #[derive(Clone, Copy, Debug)]
 #[repr(C, align(16))]
 pub struct StepSlot([u8; 112]);
@@ -77,7 +77,7 @@ pub struct PrepareArgs<Settings> {
 #[allow(missing_docs)]
 pub struct UpdateArgs {
     pub chunks: Ptr<Chunk>,
-    /// What the `prepare` kernel of the same module wrote.
+    /// What the `prepare` kernel of the same rule wrote.
     pub steps: Ptr<StepSlot>,
     pub grad: Column,
     /// The master weights where there are any, or else the parameter.
@@ -96,8 +96,6 @@ pub struct UpdateArgs {
 pub struct LambArgs {
     /// The tensors.
     pub update: UpdateArgs,
-    /// If given, the first pass stores the direction here.
-    pub direction: Option<Column>,
     /// The first pass writes a sum of squared weights for each block.
     pub weight_squares: Ptr<f32>,
     /// Likewise for the direction.

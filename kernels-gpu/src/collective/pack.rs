@@ -4,7 +4,7 @@
 //! for the first. `N` is 1, 2, 4 or 8.
 
 use crate::abi::{Format, Operand};
-use crate::device::{convert, global};
+use crate::device::{Reuse, convert, global};
 use crate::rules::Real;
 
 /// The widest access of the hardware.
@@ -62,7 +62,8 @@ impl<const N: usize> Pack<N> {
         for part in 0..bytes.div_ceil(ACCESS_BYTES) {
             let offset = (part * ACCESS_BYTES) as u64;
             // SAFETY: the caller's conditions cover all `bytes`.
-            let loaded = unsafe { global::load(address + offset, bytes.min(ACCESS_BYTES)) };
+            let loaded =
+                unsafe { global::load(address + offset, bytes.min(ACCESS_BYTES), Reuse::Never) };
             for word in 0..4 {
                 words[4 * part + word] = loaded[word];
             }

@@ -21,3 +21,10 @@ pub use gpu::{convert, global, math, shared, thread, warp};
 
 /// Threads in a warp.
 pub const WARP_SIZE: u32 = 32;
+
+/// Whether what a 16-byte load reads is worth keeping in the L2 cache.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reuse {
+    Never,
+    Soon,
+}

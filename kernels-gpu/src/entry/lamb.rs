@@ -9,18 +9,19 @@ use crate::device::thread;
 use crate::rules::lamb::{self, LambStep};
 use crate::rules::norm::NormKind::L2;
 
-/// Updates the moments, and sums the squares of the weights and of the direction.
+/// Updates the moments, and sums the squares of the weights and of the direction. With
+/// `STORE_DIRECTION`, the `copy` column receives the direction.
 #[inline(always)]
-pub unsafe fn moments(args: &LambArgs) {
+pub unsafe fn moments<const STORE_DIRECTION: bool>(args: &LambArgs) {
     let block = thread::block_idx_x();
     let (mut weight_squares, mut direction_squares) = (0.0, 0.0);
     // SAFETY: the contract gives this block its span and its two partial results, and every
     // thread reaches the reductions.
     unsafe {
         let span = LambTiling::span(args.update.chunks, block);
-        let Tensor::<LambStep> { step, grad, weight, state: [m, v, _], .. } =
+        let Tensor::<LambStep> { step, grad, weight, copy, state: [m, v, _] } =
             Tensor::read(&args.update, span.tensor);
-        let direction = args.direction.map_or(Operand::ABSENT, |column| column.read(span.tensor));
+        let direction = if STORE_DIRECTION { copy } else { Operand::ABSENT };
         if step.active {
             LambTiling::map(
                 span,

@@ -7,7 +7,7 @@ use crate::kernel::Bounds;
 
 /// Updates read three to five tensors, so one 16-byte access of each keeps enough in flight.
 pub type UpdateTiling = Tiling<256, 4, 1>;
-pub const UPDATE: Bounds = UpdateTiling::bounds(4);
+pub const UPDATE: Bounds = UpdateTiling::bounds(5);
 pub const UPDATE_F64: Bounds = UpdateTiling::bounds(2);
 
 /// Operations on one or two inputs need two accesses of each.
@@ -22,7 +22,8 @@ pub const NORM: Bounds = NormTiling::bounds(4);
 
 /// LAMB's first pass pays for two reductions, so it takes twice an update's span.
 pub type LambTiling = Tiling<256, 4, 2>;
-pub const LAMB_MOMENTS: Bounds = LambTiling::bounds(2);
+pub const LAMB_MOMENTS: Bounds = LambTiling::bounds(3);
+pub const LAMB_STAGE1: Bounds = LambTiling::bounds(2);
 
 const _: () = {
     assert!(NORM.blocks_per_chunk == 1 && HalfNormTiling::bounds(1).blocks_per_chunk == 1);

@@ -59,6 +59,7 @@ pub mod global {
     use core::sync::atomic::{AtomicU64, Ordering};
 
     use super::scheduler::{self, Fault};
+    use crate::device::Reuse;
 
     #[inline]
     fn aligned(address: u64, bytes: usize) -> *mut u8 {
@@ -71,7 +72,7 @@ pub mod global {
     /// # Safety
     /// The 2, 4, 8 or 16 `bytes` are live.
     #[inline]
-    pub unsafe fn load(address: u64, bytes: usize) -> [u32; 4] {
+    pub unsafe fn load(address: u64, bytes: usize, _: Reuse) -> [u32; 4] {
         let mut words = [0; 4];
         // SAFETY: the caller's condition, and `words` holds 16 bytes.
         unsafe { aligned(address, bytes).copy_to_nonoverlapping(words.as_mut_ptr().cast(), bytes) };

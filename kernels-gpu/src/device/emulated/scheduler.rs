@@ -197,7 +197,7 @@ fn run_warp(block: u32, warp: u32, lanes: &mut [Thread]) -> Result<Wait, Fault> 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::device::{global, shared, thread, warp};
+    use crate::device::{Reuse, global, shared, thread, warp};
     use crate::kernel::Bounds;
 
     fn run(thread: unsafe fn(*const ())) -> Result<(), Fault> {
@@ -236,7 +236,7 @@ mod tests {
     #[test]
     fn bad_addresses_are_reported() {
         // SAFETY: see `run`.
-        let wide = run(|buffer| _ = unsafe { global::load(buffer as u64 + 8, 16) });
+        let wide = run(|buffer| _ = unsafe { global::load(buffer as u64 + 8, 16, Reuse::Never) });
         assert!(matches!(wide, Err(Fault::Misaligned { bytes: 16, .. })));
         // SAFETY: see `run`.
         let outside = run(|_| unsafe { shared::store(8, 0) });
