@@ -56,6 +56,12 @@ pub(crate) mod sealed {
         #[doc(hidden)]
         fn to_group(&self) -> Result<Group<Self::Rule>>;
 
+        /// Refuses what an `Optimizer` does not take, though a single update is defined for it.
+        #[doc(hidden)]
+        fn check_for_optimizer(&self) -> Result<()> {
+            Ok(())
+        }
+
         #[doc(hidden)]
         fn with_lr(self, lr: f64) -> Self;
 

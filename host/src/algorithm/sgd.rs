@@ -28,7 +28,7 @@ settings! {
         momentum: f64,
         /// τ, from 0, the default, to 1.
         dampening: f64,
-        /// Whether to use Nesterov momentum, which needs μ > 0 and τ = 0.
+        /// Whether to use Nesterov momentum, for which an `Optimizer` needs μ > 0 and τ = 0.
         nesterov: bool,
         /// The kind and rate of weight decay, by default none. `Decoupled` is Apex's
         /// `wd_after_momentum`.
@@ -62,19 +62,18 @@ impl Definition for Sgd {
             (0.0..=1.0).contains(&dampening),
             "a number from 0 to 1",
         )?;
-        let consistent = !nesterov || (momentum > 0.0 && dampening == 0.0);
-        settings::require(
-            "nesterov",
-            nesterov,
-            consistent,
-            "false, or use momentum without dampening",
-        )?;
         super::group(
             self.lr,
             self.weight_decay,
             self.maximize,
             SgdSettings { momentum, dampening, nesterov },
         )
+    }
+
+    fn check_for_optimizer(&self) -> Result<()> {
+        let consistent = !self.nesterov || (self.momentum > 0.0 && self.dampening == 0.0);
+        let expected = "false, or use momentum without dampening";
+        settings::require("nesterov", self.nesterov, consistent, expected).map(drop)
     }
 
     fn with_lr(self, lr: f64) -> Self {

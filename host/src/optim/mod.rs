@@ -141,7 +141,8 @@ impl<A: Algorithm> Optimizer<A> {
 
 /// Checks a group's settings, naming the group in an error.
 fn to_row<A: Algorithm>(group: &str, settings: &A) -> Result<Group<A::Rule>> {
-    settings.to_group().map_err(|error| match error {
+    let row = settings.to_group().and_then(|row| settings.check_for_optimizer().map(|()| row));
+    row.map_err(|error| match error {
         Error::InvalidSetting { setting, value, expected } => Error::InvalidSetting {
             setting: format!("{setting} of group `{group}`"),
             value,
