@@ -59,6 +59,7 @@ pub fn round(dtype: DType, value: f64) -> f64 {
 /// A [`Buffer`] of any type.
 pub struct AnyBuffer {
     dtype: DType,
+    len: usize,
     buffer: Box<dyn Any + Send + Sync>,
 }
 
@@ -67,7 +68,7 @@ impl AnyBuffer {
     pub fn new(stream: &Stream, dtype: DType, values: &[f64]) -> Result<Self> {
         fn new<T: Number>(stream: &Stream, values: &[f64]) -> Result<AnyBuffer> {
             let buffer = Box::new(Buffer::from_slice(stream, &narrow_all::<T>(values))?);
-            Ok(AnyBuffer { dtype: T::DTYPE, buffer })
+            Ok(AnyBuffer { dtype: T::DTYPE, len: values.len(), buffer })
         }
         with_float!(dtype, T => new::<T>(stream, values), new::<i32>(stream, values))
     }
@@ -75,6 +76,11 @@ impl AnyBuffer {
     /// The element type.
     pub fn dtype(&self) -> DType {
         self.dtype
+    }
+
+    /// The number of elements.
+    pub(crate) fn len(&self) -> usize {
+        self.len
     }
 
     /// The buffer, if it holds `T`.

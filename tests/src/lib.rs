@@ -1,6 +1,7 @@
 //! What the test suite and the `conformance` program share.
 
 mod any_buffer;
+pub mod conformance;
 
 use anyhow::Result;
 use fusedstep::Device;

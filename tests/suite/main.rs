@@ -5,5 +5,6 @@
 //! with thousands of launches end in `_long`.
 
 mod checkpoint;
+mod conformance;
 #[allow(dead_code, unused_imports)]
 mod support;

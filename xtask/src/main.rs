@@ -3,6 +3,7 @@
 mod artifacts;
 mod bench;
 mod bundle;
+mod conformance;
 mod ptx;
 mod tools;
 
@@ -34,6 +35,8 @@ enum Chore {
     },
     /// Run clippy on the kernels as they are compiled for the GPU.
     ClippyPtx,
+    /// Run a folder of recorded cases, in the format of tests/conformance.
+    Conformance(conformance::Options),
 }
 
 fn main() -> ExitCode {
@@ -54,5 +57,6 @@ fn run() -> anyhow::Result<()> {
         Chore::Bundle => bundle::build(),
         Chore::BuildPtx { check, require_ptxas } => ptx::build(check, require_ptxas),
         Chore::ClippyPtx => ptx::compile::clippy(),
+        Chore::Conformance(options) => conformance::run(&caller, &options),
     }
 }
