@@ -18,6 +18,7 @@ const DATA: &[(&str, &str)] = &[
     ("bench/peer_parts", "peer_parts"),
     ("bench/workloads.txt", "workloads.txt"),
     ("host/examples/from_pytorch", "from_pytorch"),
+    ("tests/conformance", "conformance"),
 ];
 
 pub fn build() -> Result<()> {
