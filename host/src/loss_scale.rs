@@ -76,9 +76,14 @@ impl LossScale {
 
     /// Checks it, and makes a scaler that has taken no steps.
     pub(crate) fn to_scaler(self) -> Result<Scaler> {
+        self.to_scaler_naming("initial")
+    }
+
+    /// Like [`Self::to_scaler`], where the caller knows `initial` by another `name`.
+    pub(crate) fn to_scaler_naming(self, name: &str) -> Result<Scaler> {
         let policy = self.to_policy()?;
-        let scale = settings::positive("initial", self.initial)? as f32;
-        settings::require("initial", self.initial, scale >= policy.floor, "at least `floor`")?;
+        let scale = settings::positive(name, self.initial)? as f32;
+        settings::require(name, self.initial, scale >= policy.floor, "at least `floor`")?;
         Ok(Scaler {
             policy,
             state: ScaleState { scale, growth_tracker: 0, hysteresis_tracker: policy.hysteresis },

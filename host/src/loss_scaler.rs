@@ -102,7 +102,7 @@ impl LossScaler {
     /// Sets the scale, and leaves the count of clean steps alone. Waits for `stream`.
     pub fn set_scale(&mut self, stream: &Stream, scale: f64) -> Result<()> {
         let mut scaler = self.read(stream)?;
-        let fresh = LossScale::of(&scaler).initial(scale).to_scaler()?;
+        let fresh = LossScale::of(&scaler).initial(scale).to_scaler_naming("scale")?;
         (scaler.state.scale, scaler.inv_scale) = (fresh.state.scale, fresh.inv_scale);
         self.write(stream, scaler)
     }
