@@ -4,7 +4,17 @@
 //! can be copied to another machine. `PROPTEST_CASES` sets the cases of each property, and tests
 //! with thousands of launches end in `_long`.
 
+mod accumulator;
 mod checkpoint;
 mod conformance;
-#[allow(dead_code, unused_imports)]
+#[cfg(feature = "cuda")]
+mod cuda;
+mod graph;
+mod huge;
+mod loss_scaler;
+mod memory;
+mod ops;
+mod optim;
+mod reference;
+mod stream;
 mod support;

@@ -71,6 +71,15 @@ pub fn refusal<T: Debug>(result: fusedstep::Result<T>, words: &[&str]) -> fuseds
     error
 }
 
+/// Checks that a call fails with this variant of `Error`, and a message that has all these words.
+macro_rules! assert_refused {
+    ($result:expr, $variant:ident $(, $word:expr)+ $(,)?) => {{
+        let error = $crate::support::refusal($result, &[$($word),+]);
+        assert!(matches!(error, fusedstep::Error::$variant { .. }), "{error:?}");
+    }};
+}
+pub(crate) use assert_refused;
+
 #[test]
 fn comparisons_can_fail() {
     let fails = |dtype, found: f64, exact: f64| {

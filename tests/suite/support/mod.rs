@@ -1,8 +1,13 @@
 //! What every test needs: a device, inputs and comparisons.
 
+mod algorithms;
 mod allocations;
+mod argument;
 mod compare;
 mod guarded;
+mod list;
+mod model;
+mod parameter;
 mod property;
 mod values;
 
@@ -10,10 +15,17 @@ use std::sync::LazyLock;
 
 use fusedstep::{Device, Stream};
 
+pub(crate) use self::algorithms::for_each_algorithm;
+pub use self::algorithms::{Subject, lively_scale, norm_type};
 pub use self::allocations::host_allocations;
+pub use self::argument::{Argument, assert_flag, flag_value};
+pub(crate) use self::compare::assert_refused;
 pub use self::compare::{assert_close, assert_close_at, assert_same_bits, refusal};
 pub use self::guarded::{Guarded, Placement};
-pub use self::property::{COMPUTED_IN_F32, for_all, length, list_of, placement};
+pub use self::list::{Shapes, assert_list_close, assert_unchanged, plan_for, read_all, tensors};
+pub use self::model::{EVERY_STATE, Model, group_of};
+pub use self::parameter::{Parameter, assert_same_parameters, state_type};
+pub use self::property::{COMPUTED_IN_F32, for_all, shapes, shapes_or_f64, staggered};
 pub use self::values::Values;
 
 /// What a test returns, so that it can use `?`.

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use super::{Outcome, Placement, Values};
+use super::{Outcome, Placement, Shapes, Values};
 
 /// The types that one list may mix.
 pub const COMPUTED_IN_F32: &[DType] = &[DType::F32, DType::F16, DType::Bf16];
@@ -35,7 +35,7 @@ pub fn for_all<S: Strategy>(
 }
 
 /// Mostly lengths next to where a wide access, a block or a chunk ends.
-pub fn length() -> impl Strategy<Value = usize> {
+fn length() -> impl Strategy<Value = usize> {
     let near = |edges: &'static [usize]| {
         (select(edges), 0..3_usize).prop_map(|(edge, step)| edge - 1 + step)
     };
@@ -50,16 +50,45 @@ pub fn length() -> impl Strategy<Value = usize> {
 
 /// One of `dtypes`. Most are aligned, since one unaligned tensor can take a whole entry off the
 /// fast path.
-pub fn placement(dtypes: &'static [DType]) -> impl Strategy<Value = Placement> + Clone {
+fn placement(dtypes: &'static [DType]) -> impl Strategy<Value = Placement> + Clone {
     let offset = prop_oneof![3 => Just(0), 1 => 1..8_usize];
     (select(dtypes), offset).prop_map(|(dtype, offset)| Placement { dtype, offset })
 }
 
-/// A list of lengths, each with an `entry`: a few of any length, or more short ones than fit in a
-/// block that gives each a thread or a warp.
-pub fn list_of<S: Strategy + Clone>(entry: S) -> impl Strategy<Value = Vec<(usize, S::Value)>> {
+/// A few entries of any length, or more short ones than fit in a block that gives each a thread or
+/// a warp.
+pub fn shapes<const N: usize>(dtypes: &'static [DType]) -> impl Strategy<Value = Shapes<N>> {
+    let entry: [_; N] = std::array::from_fn(|_| placement(dtypes));
     prop_oneof![
-        15 => vec((length(), entry.clone()), 0..5),
+        1 => Just(Vec::new()),
+        20 => vec((length(), entry.clone()), 1..5),
         1 => vec((0..10_usize, entry), 65..70),
     ]
+}
+
+/// Like [`shapes`], but if `f64` is `offered`, some lists are all of it.
+pub fn shapes_or_f64<const N: usize>(offered: bool) -> impl Strategy<Value = Shapes<N>> {
+    let rare = if offered { &[DType::F64] } else { COMPUTED_IN_F32 };
+    prop_oneof![3 => shapes(COMPUTED_IN_F32), 1 => shapes(rare)]
+}
+
+/// Checks that `run` gives the same bits on aligned tensors as on ones at offsets 0 to 7, a
+/// different one for each role.
+#[track_caller]
+pub fn staggered<const N: usize>(
+    dtypes: &[DType],
+    run: impl Fn(&Shapes<N>, &mut Values) -> fusedstep::Result<Vec<f64>>,
+) -> Outcome {
+    for &dtype in dtypes {
+        let at = |offset: &dyn Fn(usize) -> usize| {
+            let entry = std::array::from_fn(|role| Placement { dtype, offset: offset(role) });
+            run(&vec![(1025, entry)], &mut Values::new(0))
+        };
+        let aligned = at(&|_| 0)?;
+        for first in 0..8 {
+            let what = format!("{dtype} from offset {first}");
+            super::assert_same_bits(what, &at(&|role| (first + role) % 8)?, &aligned);
+        }
+    }
+    Ok(())
 }

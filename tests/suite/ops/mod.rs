@@ -1,0 +1,12 @@
+//! The stateless operations.
+
+mod axpby;
+mod clip;
+mod lamb_stages;
+mod norm;
+mod refusals;
+mod scale;
+mod step;
+mod step_list;
+mod update_scale;
+mod zero;
