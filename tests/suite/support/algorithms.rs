@@ -137,6 +137,8 @@ impl Subject for NovoGrad {
     fn arbitrary() -> impl Strategy<Value = Self> {
         (lr_decay_and_epsilon(), betas(), norm_type(), any::<[bool; 4]>()).prop_map(
             |((lr, decay, epsilon), betas, norm_type, [correct, average, init_zero, maximize])| {
+                // A norm that starts from zero and rises slowly makes `g/D` far larger than 1.
+                let betas = if init_zero { (betas.0, betas.1 - 0.3) } else { betas };
                 let novograd = Self::new(lr).weight_decay(decay).epsilon(epsilon).betas(betas);
                 let novograd = novograd.norm_type(norm_type).init_zero(init_zero);
                 novograd.bias_correction(correct).grad_averaging(average).maximize(maximize)
