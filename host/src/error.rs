@@ -97,15 +97,24 @@ pub enum Error {
     #[non_exhaustive]
     UnexpectedTensor { tensor: String, operation: &'static str },
 
-    /// Two parameters or two groups have one name.
+    /// Two parameters, groups or layers have one name.
     #[error("there are two {kind}s named `{name}`; give each its own name")]
     #[non_exhaustive]
     DuplicateName { kind: &'static str, name: String },
 
-    /// No parameter or group has this name.
+    /// No group or layer has this name.
     #[error("there is no {kind} named `{name}`; use a name that was given to the builder")]
     #[non_exhaustive]
     UnknownName { kind: &'static str, name: String },
+
+    /// A weight has no such axis.
+    #[error("axis {axis} is out of range for a weight with {rank} axes; count them from 0")]
+    #[non_exhaustive]
+    BadAxis { axis: usize, rank: usize },
+
+    /// A backward pass needs what a forward pass saves.
+    #[error("there has been no forward pass; call `forward` before `backward`")]
+    BackwardBeforeForward,
 
     /// A slice does not fit its view.
     #[error("elements {start}..{end} are not within a view of {len}; choose a range inside it")]

@@ -44,6 +44,7 @@ mod optim;
 mod plan;
 mod settings;
 mod stream;
+pub mod weight_norm;
 
 pub use accumulator::GradAccumulator;
 pub use algorithm::{Adagrad, Adam, Algorithm, Lamb, NormType, NovoGrad, Sgd, State, WeightDecay};

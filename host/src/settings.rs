@@ -1,5 +1,6 @@
-//! What every struct of settings shares: its shape, and the checks on its numbers.
+//! What every struct of settings shares: its shape, and the checks on its numbers and names.
 
+use std::collections::HashSet;
 use std::fmt::Debug;
 
 use crate::{Error, Result};
@@ -69,4 +70,12 @@ pub fn positive(setting: &str, value: f64) -> Result<f64> {
 pub fn betas(betas: (f64, f64)) -> Result<(f64, f64)> {
     let valid = [betas.0, betas.1].iter().all(|beta| (0.0..1.0).contains(beta));
     require("betas", betas, valid, "two numbers, each at least 0 and below 1")
+}
+
+pub fn unique<'a>(kind: &'static str, names: impl IntoIterator<Item = &'a String>) -> Result<()> {
+    let mut seen = HashSet::new();
+    match names.into_iter().find(|name| !seen.insert(*name)) {
+        Some(name) => Err(Error::DuplicateName { kind, name: name.clone() }),
+        None => Ok(()),
+    }
 }

@@ -8,7 +8,7 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 use std::{fmt, ptr};
 
-use fusedstep_kernels::kernel::Kernel;
+use fusedstep_kernels::kernel::{Grid, Kernel};
 
 use crate::backend::{Event, Queue, RawStream};
 use crate::memory::Allocation;
@@ -136,12 +136,26 @@ impl Stream {
         blocks: u32,
         args: A,
     ) -> Result<()> {
-        if blocks == 0 {
+        // SAFETY: the caller's conditions.
+        unsafe {
+            self.launch_grid(kernel, Grid { blocks, threads: kernel.entry.bounds.threads }, args)
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::launch`], with a size of block that the kernel's argument allows.
+    pub(crate) unsafe fn launch_grid<A>(
+        &self,
+        kernel: &'static Kernel<A>,
+        grid: Grid,
+        args: A,
+    ) -> Result<()> {
+        if grid.blocks == 0 {
             return Ok(());
         }
         // SAFETY: the caller's conditions, and `A` is the kernel's argument type.
         unsafe {
-            self.queue()?.launch(&kernel.entry, blocks, ptr::from_ref(&args).cast(), size_of::<A>())
+            self.queue()?.launch(&kernel.entry, grid, ptr::from_ref(&args).cast(), size_of::<A>())
         }
     }
 }

@@ -15,6 +15,15 @@ pub struct Bounds {
     pub blocks_per_chunk: u32,
 }
 
+/// The size of one launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    /// Blocks.
+    pub blocks: u32,
+    /// Threads in each: those of the kernel's [`Bounds`], unless its argument says otherwise.
+    pub threads: u32,
+}
+
 /// A kernel, with the type of its argument erased.
 #[derive(Debug)]
 pub struct Entry {

@@ -78,7 +78,7 @@ impl<Rule> Kernels<Rule> {
             overflow,
         } = controls;
         let (tensors, steps, grad) =
-            (launcher.tensors(), launcher.steps(), launcher.column(Slot::GRAD));
+            (launcher.tensors(), launcher.scratch(), launcher.column(Slot::GRAD));
         let [l2, max] = launcher.norms();
         let layer_norms = LayerNorms { running: running_norms, l2, max };
         let prepare = PrepareArgs {

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use fusedstep_kernels::emulator::Machine;
-use fusedstep_kernels::kernel::Entry;
+use fusedstep_kernels::kernel::{Entry, Grid};
 
 use super::{Backend, Event, Queue, RawStream, Recording, Space};
 use crate::{Error, Result};
@@ -85,17 +85,17 @@ impl Event for AlreadyPassed {
 unsafe fn run(
     machine: &mut Machine,
     kernel: &'static Entry,
-    blocks: u32,
+    grid: Grid,
     args: *const (),
 ) -> Result<()> {
     // SAFETY: the caller's conditions.
-    unsafe { machine.launch(kernel, blocks, args) }
+    unsafe { machine.launch(kernel, grid, args) }
         .map_err(|fault| Error::Emulator { kernel: kernel.name, detail: fault.to_string() })
 }
 
 struct Launch {
     kernel: &'static Entry,
-    blocks: u32,
+    grid: Grid,
     /// A copy of the argument, padding included, aligned for any argument.
     args: Vec<MaybeUninit<u128>>,
 }
@@ -105,7 +105,7 @@ impl Recording for Vec<Launch> {
         let mut machine = lock(&MACHINE);
         // SAFETY: each launch was vouched for when it was recorded, and its memory is live.
         self.iter().try_for_each(|launch| unsafe {
-            run(&mut machine, launch.kernel, launch.blocks, launch.args.as_ptr().cast())
+            run(&mut machine, launch.kernel, launch.grid, launch.args.as_ptr().cast())
         })
     }
 }
@@ -151,7 +151,7 @@ impl Queue for Inline {
     unsafe fn launch(
         &self,
         kernel: &'static Entry,
-        blocks: u32,
+        grid: Grid,
         args: *const (),
         size: usize,
     ) -> Result<()> {
@@ -159,11 +159,11 @@ impl Queue for Inline {
             let mut copy = vec![MaybeUninit::uninit(); size.div_ceil(size_of::<u128>())];
             // SAFETY: `args` has `size` bytes, and `copy` at least as many.
             unsafe { ptr::copy_nonoverlapping(args.cast::<u8>(), copy.as_mut_ptr().cast(), size) };
-            launches.push(Launch { kernel, blocks, args: copy });
+            launches.push(Launch { kernel, grid, args: copy });
             return Ok(());
         }
         // SAFETY: the caller's conditions.
-        unsafe { run(&mut lock(&MACHINE), kernel, blocks, args) }
+        unsafe { run(&mut lock(&MACHINE), kernel, grid, args) }
     }
 
     fn begin_capture(&self) -> Result<()> {

@@ -7,7 +7,7 @@ pub mod emulator;
 use std::ffi::c_void;
 use std::time::Duration;
 
-use fusedstep_kernels::kernel::Entry;
+use fusedstep_kernels::kernel::{Entry, Grid};
 
 use crate::Result;
 
@@ -84,7 +84,7 @@ pub trait Queue: Send + Sync {
     unsafe fn launch(
         &self,
         kernel: &'static Entry,
-        blocks: u32,
+        grid: Grid,
         args: *const (),
         size: usize,
     ) -> Result<()>;

@@ -160,3 +160,15 @@ impl<T: Element> Array<T> {
         self.view_at(range.start * size_of::<T>(), range.len())
     }
 }
+
+/// An empty vector with room for `len` values, or an error rather than an abort.
+pub fn host_vec<T>(what: &'static str, len: usize) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    let bytes = len as u128 * size_of::<T>() as u128;
+    values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory {
+        what,
+        bytes,
+        device: "the host".into(),
+    })?;
+    Ok(values)
+}

@@ -31,6 +31,16 @@ impl DType {
         }
     }
 
+    pub(crate) const fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::F64 => "f64",
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+            Self::I32 => "i32",
+        }
+    }
+
     /// How kernels know it, if it is a floating-point type.
     #[inline]
     pub(crate) const fn format(self) -> Option<Format> {
@@ -46,7 +56,7 @@ impl DType {
 
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
+        f.write_str(self.name())
     }
 }
 

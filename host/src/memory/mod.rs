@@ -8,7 +8,7 @@ mod tensor;
 mod view;
 
 pub(crate) use arena::Arena;
-pub(crate) use array::{Allocation, Array};
+pub(crate) use array::{Allocation, Array, host_vec};
 pub use buffer::Buffer;
 pub use element::{DType, Element, Float};
 pub use tensor::{TensorMut, TensorRef};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use fusedstep_kernels::abi::{Operand, Ptr};
 
-use super::{Allocation, DType, Element};
+use super::{Allocation, DType, Element, host_vec};
 use crate::{Device, Error, Result, Stream};
 
 /// What keeps a region alive.
@@ -142,12 +142,7 @@ impl<'a, T: Element> View<'a, T> {
 
     /// Waits for `stream`, and copies the elements to the host.
     pub fn to_vec(&self, stream: &Stream) -> Result<Vec<T>> {
-        let mut values = Vec::new();
-        values.try_reserve_exact(self.len()).map_err(|_| Error::OutOfMemory {
-            what: "a copy of a view",
-            bytes: self.region.bytes() as u128,
-            device: "the host".into(),
-        })?;
+        let mut values = host_vec("a copy of a view", self.len())?;
         values.resize(self.len(), T::zeroed());
         self.region.device().require_same(stream.device(), "the view")?;
         let queue = stream.eager("copying to the host")?;

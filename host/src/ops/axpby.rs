@@ -4,7 +4,7 @@ use fusedstep_kernels::abi::{AxpbyArgs, Operand};
 use fusedstep_kernels::list;
 
 use super::Scalar;
-use crate::plan::{Call, Slot, Types};
+use crate::plan::{Slot, Types};
 use crate::{Plan, Result, Stream, TensorMut, TensorRef, ViewMut, settings};
 
 /// One pair of inputs of [`Axpby`] and their output.
@@ -83,7 +83,7 @@ impl<'a> Axpby<'a> {
         plan: &mut Plan,
         tensors: impl IntoIterator<Item = AxpbyTensors<'t>>,
     ) -> Result<()> {
-        let mut call = Call::new(stream, plan)?;
+        let mut call = plan.call(stream)?;
         call.each(tensors, |call, AxpbyTensors { x, y, out }| {
             match x {
                 Some(x) => call.read_or_alias(Slot::X, "x", (x, out.0), Types::UpToF32)?,

@@ -4,7 +4,7 @@ use fusedstep_kernels::abi::{self, Clip, Flag, NormJob, ScaleArgs};
 use fusedstep_kernels::list;
 
 use super::{Scalar, scale_args};
-use crate::plan::{Call, Slot, Types};
+use crate::plan::{Slot, Types};
 use crate::{NormType, Plan, Result, Stream, TensorMut, ViewMut, settings};
 
 /// What PyTorch's `clip_grad_norm_` adds to the norm.
@@ -52,7 +52,7 @@ impl<'a> ClipGradNorm<'a> {
         plan: &mut Plan,
         grads: impl IntoIterator<Item = impl Into<TensorMut<'t>>>,
     ) -> Result<()> {
-        let mut call = Call::new(stream, plan)?;
+        let mut call = plan.call(stream)?;
         call.each(grads, |call, grad| call.write(Slot::X, "grad", grad.into().0, Types::UpToF32))?;
         let max_norm = self.max_norm.bind(&mut call, "max_norm", settings::positive)?;
         let total = Some(call.output("total", self.total, 1)?);

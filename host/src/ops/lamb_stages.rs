@@ -8,8 +8,10 @@ use super::scalar::FlagUse;
 use super::{Scalar, Step};
 use crate::algorithm::pipeline::{Kernels, Passes};
 use crate::algorithm::sealed::Definition;
-use crate::plan::{Call, Slot, Types};
-use crate::{Lamb, Plan, Result, State, Stream, TensorMut, TensorRef, View, ViewMut, settings};
+use crate::plan::{Slot, Types};
+use crate::{
+    DType, Lamb, Plan, Result, State, Stream, TensorMut, TensorRef, View, ViewMut, settings,
+};
 
 /// One parameter's tensors for [`LambStage1`].
 #[derive(Debug)]
@@ -46,15 +48,15 @@ impl<'a> LambStage1<'a> {
         plan: &mut Plan,
         tensors: impl IntoIterator<Item = LambStage1Tensors<'t>>,
     ) -> Result<()> {
-        let mut call = Call::new(stream, plan)?;
+        let mut call = plan.call(stream)?;
         let controls = self.0.bind(&mut call)?;
         call.each(tensors, |call, tensors| {
             let [m, v] =
                 [tensors.first_moment, tensors.second_moment].map(|view| TensorMut::from(view).0);
             call.read(Slot::WEIGHT, "param", tensors.param, Types::UpToF32)?;
             call.read(Slot::GRAD, "grad", tensors.grad, Types::UpToF32)?;
-            call.write(Slot::STATE[0], State::FirstMoment.name(), m, Types::F32)?;
-            call.write(Slot::STATE[1], State::SecondMoment.name(), v, Types::F32)?;
+            call.write(Slot::STATE[0], State::FirstMoment.name(), m, Types::Only(DType::F32))?;
+            call.write(Slot::STATE[1], State::SecondMoment.name(), v, Types::Only(DType::F32))?;
             call.write(Slot::COPY, "direction", tensors.direction.0, Types::UpToF32)
         })?;
         let kernels = Kernels { passes: Passes::LambStage1, ..Lamb::KERNELS };
@@ -113,7 +115,7 @@ impl<'a> LambStage2<'a> {
         tensors: impl IntoIterator<Item = LambStage2Tensors<'t>>,
     ) -> Result<()> {
         let group = self.lamb.to_group()?;
-        let mut call = Call::new(stream, plan)?;
+        let mut call = plan.call(stream)?;
         call.each(tensors, |call, tensors| {
             call.write(Slot::OUT, "param", tensors.param.0, Types::UpToF32)?;
             call.read(Slot::X, "direction", tensors.direction, Types::UpToF32)

@@ -87,7 +87,7 @@ impl<'a> Norm<'a> {
         plan: &mut Plan,
         tensors: impl IntoIterator<Item = impl Into<TensorRef<'t>>>,
     ) -> Result<()> {
-        let mut call = Call::new(stream, plan)?;
+        let mut call = plan.call(stream)?;
         call.each(tensors, |call, x| call.read(Slot::X, "x", x.into(), Types::UpToF32))?;
         let (total, per_tensor) = self.outputs.bind(&mut call)?;
         if total.is_none() && per_tensor.is_none() {

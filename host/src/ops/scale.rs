@@ -6,7 +6,7 @@ use fusedstep_kernels::rules::norm::NormKind;
 
 use super::Scalar;
 use super::norm::NormOutputs;
-use crate::plan::{Call, Launcher, Slot, Types};
+use crate::plan::{Launcher, Slot, Types};
 use crate::{Plan, Result, Stream, TensorMut, TensorRef, ViewMut, settings};
 
 /// One input of [`Scale`] and its output.
@@ -82,7 +82,7 @@ impl<'a> Scale<'a> {
         plan: &mut Plan,
         tensors: impl IntoIterator<Item = ScaleTensors<'t>>,
     ) -> Result<()> {
-        let mut call = Call::new(stream, plan)?;
+        let mut call = plan.call(stream)?;
         let (total, per_tensor) = self.norms.bind(&mut call)?;
         let measures = total.is_some() || per_tensor.is_some();
         let mut types = measures.then_some(Types::UpToF32);

@@ -193,7 +193,7 @@ impl<'a, A: Algorithm> Step<'a, A> {
         plan: &mut Plan,
         tensors: impl IntoIterator<Item = StepTensors<'t>>,
     ) -> Result<()> {
-        let mut call = Call::new(stream, plan)?;
+        let mut call = plan.call(stream)?;
         let algorithm = self.algorithm;
         let controls = self.bind(&mut call)?;
         let mut types = A::F64_KERNELS.is_none().then_some(Types::UpToF32);

@@ -3,7 +3,7 @@
 use fusedstep_kernels::abi::ZeroArgs;
 use fusedstep_kernels::list;
 
-use crate::plan::{Call, Slot, Types};
+use crate::plan::{Slot, Types};
 use crate::{Plan, Result, Stream, TensorMut};
 
 /// Sets every element of `tensors`, such as a model's gradients, to zero in one launch.
@@ -12,7 +12,7 @@ pub fn zero<'t>(
     plan: &mut Plan,
     tensors: impl IntoIterator<Item = impl Into<TensorMut<'t>>>,
 ) -> Result<()> {
-    let mut call = Call::new(stream, plan)?;
+    let mut call = plan.call(stream)?;
     let mut types = None;
     call.each(tensors, |call, out| {
         let out = out.into().0;

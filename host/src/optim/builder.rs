@@ -1,13 +1,11 @@
 //! Building an optimizer, which is when all its memory is allocated.
 
-use std::collections::HashSet;
-
 use fusedstep_kernels::abi::{Operand, Progress};
 use fusedstep_kernels::list;
 
 use super::{Mailbox, NamedGroup, Optimizer, Param, Scaling, Storage, to_row};
 use crate::memory::Array;
-use crate::{Algorithm, Error, LossScale, LossScaler, Plan, Result, Stream, TensorRef, settings};
+use crate::{Algorithm, LossScale, LossScaler, Plan, Result, Stream, TensorRef, settings};
 
 /// Gathers an [`Optimizer`]'s parameters and options.
 #[must_use = "a builder does nothing until it is built"]
@@ -71,8 +69,8 @@ impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
     /// Checks everything, allocates the state and compiles the kernels. Waits for the stream.
     pub fn build(self) -> Result<Optimizer<A>> {
         let Self { stream, groups, names, params, scale, max_norm } = self;
-        unique("group", groups.iter().map(|group| &group.name))?;
-        unique("parameter", &names)?;
+        settings::unique("group", groups.iter().map(|group| &group.name))?;
+        settings::unique("parameter", &names)?;
         let group_rows = groups.iter().map(|group| to_row(&group.name, &group.settings));
         let group_rows = group_rows.collect::<Result<Vec<_>>>()?;
         let progress = Progress { max_norm: device_max_norm(max_norm)?, ..Progress::default() };
@@ -92,6 +90,7 @@ impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
         let mut optimizer = Optimizer {
             plan: Plan::named(
                 stream,
+                "the optimizer",
                 params.iter().map(|(_, param)| param.len()).collect(),
                 names,
             )?,
@@ -133,17 +132,6 @@ pub(super) fn device_max_norm(max_norm: Option<f64>) -> Result<f32> {
     max_norm.map_or(Ok(f32::INFINITY), |limit| {
         Ok(settings::positive("clip_global_norm", limit)? as f32)
     })
-}
-
-pub(super) fn unique<'a>(
-    kind: &'static str,
-    names: impl IntoIterator<Item = &'a String>,
-) -> Result<()> {
-    let mut seen = HashSet::new();
-    match names.into_iter().find(|name| !seen.insert(*name)) {
-        Some(name) => Err(Error::DuplicateName { kind, name: name.clone() }),
-        None => Ok(()),
-    }
 }
 
 impl<A: Algorithm> std::fmt::Debug for OptimizerBuilder<'_, A> {

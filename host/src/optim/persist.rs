@@ -6,7 +6,7 @@ use std::path::Path;
 use fusedstep_kernels::abi::Progress;
 use serde::{Deserialize, Serialize};
 
-use super::builder::{device_max_norm, unique};
+use super::builder::device_max_norm;
 use super::{Optimizer, Scaling};
 use crate::checkpoint::{self, Contents, Item, Reader, ScalerRecord};
 use crate::{Algorithm, CheckpointProblem, Error, Result, Stream};
@@ -156,7 +156,7 @@ impl<A: Algorithm> Optimizer<A> {
             _ => {}
         }
         let names = record.groups.iter().map(|saved| &saved.name);
-        unique("group", names).map_err(|error| reader.damaged(error))?;
+        crate::settings::unique("group", names).map_err(|error| reader.damaged(error))?;
         if let Some(extra) =
             record.groups.iter().find(|saved| self.group_index(&saved.name).is_err())
         {

@@ -50,7 +50,7 @@ impl<A: Algorithm> Optimizer<A> {
         if self.partly_loaded {
             return Err(Error::PartlyLoaded);
         }
-        let mut call = Call::new(stream, &mut self.plan)?;
+        let mut call = self.plan.call(stream)?;
         call.each(updates, |call, Update { param, grad }| {
             if check_param(call, &self.params, param.0)? != self.params[call.index()].operand
                 && !param.0.is_empty()
@@ -127,7 +127,7 @@ impl<A: Algorithm> Optimizer<A> {
         // Checked in full first, because the table must not change unless the call succeeds.
         let params: Vec<TensorRef<'t>> =
             params.into_iter().take(self.params.len() + 1).map(Into::into).collect();
-        let mut call = Call::new(stream, &mut self.plan)?;
+        let mut call = self.plan.call(stream)?;
         call.distrust_borrows();
         let mut operands = Vec::new();
         call.each(&params, |call, &param| {

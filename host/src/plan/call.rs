@@ -2,7 +2,10 @@
 
 use fusedstep_kernels::abi::{Flag, Operand, Ptr};
 
-use super::{Access, Label, Launcher, Plan, Slot};
+use super::layout::Layout;
+use super::table::Table;
+use super::{Access, Claims, Label, Launcher, Slot};
+use crate::stream::Sequencer;
 use crate::{DType, Element, Error, Result, Stream, TensorRef, View, ViewMut};
 
 /// The types that a tensor may have.
@@ -10,7 +13,7 @@ use crate::{DType, Element, Error, Result, Stream, TensorRef, View, ViewMut};
 pub enum Types {
     /// Those computed in `f32`.
     UpToF32,
-    F32,
+    Only(DType),
     /// `f64`, because the call's first tensor is.
     F64,
 }
@@ -23,13 +26,13 @@ impl Types {
 
     /// For state that must have the type that the call computes in.
     pub fn exact(self) -> Self {
-        if self == Self::F64 { Self::F64 } else { Self::F32 }
+        if self == Self::F64 { Self::F64 } else { Self::Only(DType::F32) }
     }
 
     fn admits(self, dtype: DType) -> bool {
         match self {
             Self::UpToF32 => dtype != DType::F64,
-            Self::F32 => dtype == DType::F32,
+            Self::Only(only) => dtype == only,
             Self::F64 => dtype == DType::F64,
         }
     }
@@ -37,29 +40,66 @@ impl Types {
     fn describe(self) -> &'static str {
         match self {
             Self::UpToF32 => "f32, f16 or bf16",
-            Self::F32 => "f32",
+            Self::Only(dtype) => dtype.name(),
             Self::F64 => "f64, like the call's first tensor",
         }
     }
 }
 
+/// A list of tensors whose lengths are fixed and whose addresses come with each call.
+pub struct Roster {
+    pub lengths: Vec<usize>,
+    /// What errors call the tensors. Without names they give indices.
+    pub names: Vec<String>,
+    /// What errors call the object that holds it.
+    owner: &'static str,
+    table: Table,
+    claims: Claims,
+    pub(super) sequencer: Sequencer,
+}
+
+impl Roster {
+    pub fn new(
+        stream: &Stream,
+        owner: &'static str,
+        lengths: Vec<usize>,
+        names: Vec<String>,
+        scratch_bytes: usize,
+    ) -> Result<Self> {
+        Ok(Self {
+            table: Table::new(stream, lengths.len(), scratch_bytes)?,
+            claims: Claims::with_capacity(lengths.len() * Slot::COUNT + 16),
+            sequencer: Sequencer::new(stream.device())?,
+            lengths,
+            names,
+            owner,
+        })
+    }
+
+    pub(super) fn check_device(&self, stream: &Stream) -> Result<()> {
+        self.table.device().require_same(stream.device(), self.owner)
+    }
+
+    /// Starts a call. `layout` is whatever its launches need that follows from the lengths.
+    pub fn call<'a, L>(&'a mut self, stream: &'a Stream, layout: &'a L) -> Result<Call<'a, L>> {
+        self.check_device(stream)?;
+        self.claims.clear();
+        Ok(Call { roster: self, layout, stream, index: 0 })
+    }
+}
+
 /// A call under construction. Every column that its kernels read must be set for every tensor.
-pub struct Call<'a> {
-    plan: &'a mut Plan,
+pub struct Call<'a, L = Layout> {
+    roster: &'a mut Roster,
+    layout: &'a L,
     stream: &'a Stream,
     /// The position in the list that [`Self::each`] has reached.
     index: usize,
 }
 
-impl<'a> Call<'a> {
-    pub fn new(stream: &'a Stream, plan: &'a mut Plan) -> Result<Self> {
-        plan.check_device(stream)?;
-        plan.claims.clear();
-        Ok(Self { plan, stream, index: 0 })
-    }
-
+impl<L> Call<'_, L> {
     pub fn tensors(&self) -> usize {
-        self.plan.lengths().len()
+        self.roster.lengths.len()
     }
 
     pub fn index(&self) -> usize {
@@ -68,12 +108,12 @@ impl<'a> Call<'a> {
 
     /// What an error calls `role` of the current tensor.
     pub fn describe(&self, role: &'static str) -> String {
-        Label { role, index: Some(self.index) }.describe(&self.plan.names).to_string()
+        Label { role, index: Some(self.index) }.describe(&self.roster.names).to_string()
     }
 
     /// See [`Claims::distrust_borrows`](super::Claims::distrust_borrows).
     pub fn distrust_borrows(&mut self) {
-        self.plan.claims.distrust_borrows();
+        self.roster.claims.distrust_borrows();
     }
 
     /// Calls `bind` for each item, of which there must be one for each tensor of the plan.
@@ -106,6 +146,19 @@ impl<'a> Call<'a> {
         types: Types,
         access: Access,
     ) -> Result<Operand> {
+        self.check_sized(role, tensor, self.roster.lengths[self.index], types, access)
+    }
+
+    /// Like [`Self::check`], for a role that has `len` elements.
+    #[inline(always)]
+    pub fn check_sized(
+        &mut self,
+        role: &'static str,
+        tensor: TensorRef<'_>,
+        len: usize,
+        types: Types,
+        access: Access,
+    ) -> Result<Operand> {
         let Some(format) = tensor.dtype().format().filter(|_| types.admits(tensor.dtype())) else {
             let (found, expected) = (tensor.dtype(), types.describe());
             return Err(Error::WrongType { tensor: self.describe(role), found, expected });
@@ -113,8 +166,8 @@ impl<'a> Call<'a> {
         if !tensor.contiguous {
             return Err(Error::NotContiguous { tensor: self.describe(role) });
         }
-        let Plan { claims, names, layout, .. } = &mut *self.plan;
-        let (label, len) = (Label { role, index: Some(self.index) }, layout.lengths[self.index]);
+        let Roster { claims, names, .. } = &mut *self.roster;
+        let label = Label { role, index: Some(self.index) };
         Ok(Operand::new(
             claims.claim(self.stream, (label, names), tensor.region, len, access)?,
             format,
@@ -124,7 +177,7 @@ impl<'a> Call<'a> {
     /// Puts an operand of the current tensor in the table.
     #[inline]
     pub fn set(&mut self, slot: Slot, operand: Operand) {
-        self.plan.table.set(slot, self.index, operand);
+        self.roster.table.set(slot, self.index, operand);
     }
 
     /// Checks an input of the current tensor and puts it in the table.
@@ -175,7 +228,7 @@ impl<'a> Call<'a> {
         view: View<'_, T>,
         len: usize,
     ) -> Result<Ptr<T>> {
-        self.plan.claims.claim_alone(self.stream, role, view.region, len, Access::Read)
+        self.roster.claims.claim_alone(self.stream, role, view.region, len, Access::Read)
     }
 
     /// Checks an output of `len` elements that is not part of the list.
@@ -185,7 +238,7 @@ impl<'a> Call<'a> {
         view: ViewMut<'_, T>,
         len: usize,
     ) -> Result<Ptr<T>> {
-        self.plan.claims.claim_alone(self.stream, role, view.region(), len, Access::Write)
+        self.roster.claims.claim_alone(self.stream, role, view.region(), len, Access::Write)
     }
 
     /// Checks a flag that the call may raise.
@@ -195,21 +248,22 @@ impl<'a> Call<'a> {
 
     /// Fails if anything that is written overlaps anything else. [`Self::finish`] does this too.
     pub fn check_overlap(&mut self) -> Result<()> {
-        self.plan.claims.check_overlap(&self.plan.names)
+        self.roster.claims.check_overlap(&self.roster.names)
     }
 
     /// Checks for overlap, puts the table on the device, and has `launch` queue the kernels.
-    pub fn finish(mut self, launch: impl FnOnce(&Launcher<'_>) -> Result<()>) -> Result<()> {
+    pub fn finish(mut self, launch: impl FnOnce(&Launcher<'_, L>) -> Result<()>) -> Result<()> {
         self.check_overlap()?;
-        let (Plan { layout, table, sequencer, .. }, stream) = (self.plan, self.stream);
+        let Self { roster: Roster { table, sequencer, .. }, layout, stream, .. } = self;
         let queue = stream.queue()?;
         if queue.is_capturing()? {
-            return launch(&Launcher { stream, layout, binding: &table.freeze(stream)? });
+            let binding = &table.freeze(stream)?;
+            return launch(&Launcher { stream, layout, table, binding });
         }
         sequencer.run(stream, || {
-            // SAFETY: `new` checked the device, and the sequencer has ordered this after earlier uses.
-            let binding = unsafe { table.upload(queue) }?;
-            launch(&Launcher { stream, layout, binding })
+            // SAFETY: the device was checked, and the sequencer has put this after earlier uses.
+            unsafe { table.upload(queue) }?;
+            launch(&Launcher { stream, layout, table, binding: table.live() })
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Launches over a plan's tensors, once a call has checked them.
 
 use fusedstep_kernels::abi::{
-    Chunk, Column, CombineArgs, Flag, NormArgs, NormJob, Ptr, Scalar, StepSlot,
+    Chunk, Column, CombineArgs, Flag, NormArgs, NormJob, Operand, Ptr, Scalar,
 };
 use fusedstep_kernels::kernel::Kernel;
 use fusedstep_kernels::list;
@@ -9,19 +9,36 @@ use fusedstep_kernels::rules::norm::NormKind;
 
 use super::Slot;
 use super::layout::Layout;
-use super::table::Binding;
+use super::table::{Binding, Table};
 use crate::{Result, Stream};
 
 /// A checked call. Its table meets the launch contract for the columns that the call set.
-pub struct Launcher<'a> {
+pub struct Launcher<'a, L = Layout> {
     pub stream: &'a Stream,
-    pub(super) layout: &'a Layout,
+    pub layout: &'a L,
+    pub(super) table: &'a Table,
     pub(super) binding: &'a Binding,
+}
+
+impl<L> Launcher<'_, L> {
+    pub fn column(&self, slot: Slot) -> Column {
+        self.binding.column(self.stream, slot)
+    }
+
+    /// One entry of a column, for passing by value.
+    pub fn operand(&self, slot: Slot, tensor: usize) -> Operand {
+        self.table.get(slot, tensor)
+    }
+
+    /// The table's own scratch. A [`Plan`](super::Plan)'s has a step for each tensor.
+    pub fn scratch<T>(&self) -> Ptr<T> {
+        self.binding.scratch(self.stream)
+    }
 }
 
 impl Launcher<'_> {
     pub fn tensors(&self) -> u32 {
-        self.layout.lengths.len() as u32
+        self.layout.first_chunks.len() as u32 - 1
     }
 
     pub fn chunk_count(&self) -> u32 {
@@ -30,14 +47,6 @@ impl Launcher<'_> {
 
     pub fn chunks(&self) -> Ptr<Chunk> {
         self.layout.chunks.ptr(self.stream)
-    }
-
-    pub fn column(&self, slot: Slot) -> Column {
-        self.binding.column(self.stream, slot)
-    }
-
-    pub fn steps(&self) -> Ptr<StepSlot> {
-        self.binding.steps(self.stream)
     }
 
     /// Scratch for two norms' partial results.

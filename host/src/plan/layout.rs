@@ -4,14 +4,13 @@ use fusedstep_kernels::abi::{
     CHUNK_LEN, Chunk, LONG_TENSOR_CHUNKS, MAX_BLOCKS_PER_CHUNK, MAX_PARTIALS_PER_CHUNK,
 };
 
-use crate::memory::Array;
+use crate::memory::{Array, host_vec};
 use crate::{Error, Result, Stream};
 
 /// Keeps every grid, and every index of a partial result, below 2³¹.
 const MAX_CHUNKS: u64 = i32::MAX as u64 / MAX_BLOCKS_PER_CHUNK as u64;
 
 pub struct Layout {
-    pub lengths: Vec<usize>,
     pub chunks: Array<Chunk>,
     /// Each tensor's first chunk, then the number of chunks.
     pub first_chunks: Array<u32>,
@@ -23,7 +22,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(stream: &Stream, lengths: Vec<usize>) -> Result<Self> {
+    pub fn new(stream: &Stream, lengths: &[usize]) -> Result<Self> {
         const WHAT: &str = "a plan's tables";
         let chunks_of = |len: usize| (len as u64).div_ceil(CHUNK_LEN.into());
         let chunk_count =
@@ -40,8 +39,9 @@ impl Layout {
         let partial_count = chunk_count as usize * MAX_PARTIALS_PER_CHUNK as usize;
         let partials = [scratch(partial_count)?, scratch(partial_count)?];
 
-        let (mut chunks, mut first_chunks, mut long_tensors) = (Vec::new(), vec![0], Vec::new());
-        for (tensor, &len) in (0..).zip(&lengths) {
+        let (mut chunks, mut first_chunks, mut long_tensors) =
+            (host_vec(WHAT, chunk_count as usize)?, vec![0], Vec::new());
+        for (tensor, &len) in (0..).zip(lengths) {
             chunks.extend((0..len as u64).step_by(CHUNK_LEN as usize).map(|start| Chunk {
                 start,
                 tensor,
@@ -58,7 +58,6 @@ impl Layout {
             long_tensors: Array::from_slice(stream, WHAT, &long_tensors)?,
             partials,
             norms: [scratch(lengths.len())?, scratch(lengths.len())?],
-            lengths,
         })
     }
 }

@@ -8,13 +8,12 @@ mod table;
 
 use std::fmt;
 
-pub(crate) use self::call::{Call, Types};
+pub(crate) use self::call::{Call, Roster, Types};
 pub(crate) use self::claims::{Access, Claims, Label};
 pub(crate) use self::launcher::Launcher;
 use self::layout::Layout;
 pub(crate) use self::table::Slot;
-use self::table::Table;
-use crate::stream::Sequencer;
+use crate::backend::Queue;
 use crate::{Result, Stream};
 
 /// The tables and scratch for running [operations](crate::ops) on tensors of given lengths.
@@ -24,37 +23,41 @@ use crate::{Result, Stream};
 /// 48 bytes for each 8,192 elements and under 200 for each tensor.
 pub struct Plan {
     layout: Layout,
-    table: Table,
-    claims: Claims,
-    sequencer: Sequencer,
-    /// What errors call the tensors. Without names they give indices.
-    names: Vec<String>,
+    roster: Roster,
 }
 
 impl Plan {
     /// A plan for tensors with these numbers of elements, any of which may be 0. Waits for `stream`.
     pub fn new(stream: &Stream, lengths: impl IntoIterator<Item = usize>) -> Result<Self> {
-        Self::named(stream, lengths.into_iter().collect(), Vec::new())
+        Self::named(stream, "the plan", lengths.into_iter().collect(), Vec::new())
     }
 
-    pub(crate) fn named(stream: &Stream, lengths: Vec<usize>, names: Vec<String>) -> Result<Self> {
-        let tensors = lengths.len();
+    /// A plan that errors call `owner`, for tensors that they call `names`.
+    pub(crate) fn named(
+        stream: &Stream,
+        owner: &'static str,
+        lengths: Vec<usize>,
+        names: Vec<String>,
+    ) -> Result<Self> {
+        let step_bytes = lengths.len() * size_of::<fusedstep_kernels::abi::StepSlot>();
         Ok(Self {
-            layout: Layout::new(stream, lengths)?,
-            table: Table::new(stream, tensors)?,
-            claims: Claims::with_capacity(tensors * Slot::COUNT + 16),
-            sequencer: Sequencer::new(stream.device())?,
-            names,
+            layout: Layout::new(stream, &lengths)?,
+            roster: Roster::new(stream, owner, lengths, names, step_bytes)?,
         })
     }
 
     /// The lengths that it was made for.
     pub fn lengths(&self) -> &[usize] {
-        &self.layout.lengths
+        &self.roster.lengths
     }
 
     pub(crate) fn names(&self) -> &[String] {
-        &self.names
+        &self.roster.names
+    }
+
+    /// Starts a call on its tensors.
+    pub(crate) fn call<'a>(&'a mut self, stream: &'a Stream) -> Result<Call<'a>> {
+        self.roster.call(stream, &self.layout)
     }
 
     /// Queues `work`, which a graph cannot hold, after the plan's earlier work on any stream.
@@ -62,16 +65,11 @@ impl Plan {
         &mut self,
         stream: &Stream,
         action: &'static str,
-        work: impl FnOnce(&dyn crate::backend::Queue) -> Result<T>,
+        work: impl FnOnce(&dyn Queue) -> Result<T>,
     ) -> Result<T> {
-        self.check_device(stream)?;
+        self.roster.check_device(stream)?;
         let queue = stream.eager(action)?;
-        self.sequencer.run(stream, || work(queue))
-    }
-
-    fn check_device(&self, stream: &Stream) -> Result<()> {
-        let what = if self.names.is_empty() { "the plan" } else { "the optimizer" };
-        self.layout.chunks.device().require_same(stream.device(), what)
+        self.roster.sequencer.run(stream, || work(queue))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fusedstep_kernels::abi::{Column, Operand, Ptr, StepSlot};
+use fusedstep_kernels::abi::{Column, Operand, Ptr};
 use fusedstep_kernels::rules::MAX_STATES;
 
 use crate::backend::Queue;
@@ -23,45 +23,54 @@ impl Slot {
     pub const X: Self = Self(0);
     pub const OUT: Self = Self(1);
     pub const Y: Self = Self(2);
+
+    pub const ALL: [Self; Self::COUNT] = [Self(0), Self(1), Self(2), Self(3), Self(4), Self(5)];
+
+    /// Where a tensor's entry is in a table of `len` entries.
+    #[inline]
+    fn index(self, len: usize, tensor: usize) -> usize {
+        self.0 * (len / Self::COUNT) + tensor
+    }
 }
 
-/// A table on the device, and room for the steps that are prepared from it.
+/// A table on the device, with scratch that no graph or other call shares, so that kernels can
+/// trust what they left in it.
+#[derive(Clone)]
 pub struct Binding {
     operands: Array<Operand>,
-    steps: Array<StepSlot>,
+    scratch: Array<u8>,
 }
 
 impl Binding {
-    /// Ready on every stream. `queue` is not capturing.
-    fn new(device: &Device, queue: &dyn Queue, operands: &[Operand]) -> Result<Self> {
+    /// Ready on every stream, with the scratch zeroed. `queue` is not capturing.
+    fn new(
+        device: &Device,
+        queue: &dyn Queue,
+        operands: &[Operand],
+        scratch_bytes: usize,
+    ) -> Result<Self> {
         const WHAT: &str = "a table of tensors";
-        let tensors = operands.len() / Slot::COUNT;
         let binding = Self {
             operands: Array::uninit(device, WHAT, operands.len())?,
-            steps: Array::uninit(device, WHAT, tensors)?,
+            scratch: Array::uninit(device, WHAT, scratch_bytes)?,
         };
-        if tensors != 0 {
-            // SAFETY: the queue is this device's and not capturing, and the ranges are the arrays'.
-            // Steps are zeroed because wide loads read their padding.
-            unsafe {
-                binding.operands.write(queue, 0, operands)?;
-                queue.zero(binding.steps.address(), tensors * size_of::<StepSlot>())?;
+        // SAFETY: the queue is this device's and not capturing, and the ranges are the arrays'.
+        unsafe {
+            binding.operands.write(queue, 0, operands)?;
+            if scratch_bytes != 0 {
+                queue.zero(binding.scratch.address(), scratch_bytes)?;
             }
-            queue.synchronize()?;
         }
+        queue.synchronize()?;
         Ok(binding)
     }
 
     pub fn column(&self, stream: &Stream, slot: Slot) -> Column {
-        self.operands.ptr(stream).at(slot.0 * self.steps.len())
+        self.operands.ptr(stream).at(slot.index(self.operands.len(), 0))
     }
 
-    pub fn steps(&self, stream: &Stream) -> Ptr<StepSlot> {
-        self.steps.ptr(stream)
-    }
-
-    fn share(&self) -> Self {
-        Self { operands: self.operands.clone(), steps: self.steps.clone() }
+    pub fn scratch<T>(&self, stream: &Stream) -> Ptr<T> {
+        self.scratch.ptr(stream).cast()
     }
 }
 
@@ -76,15 +85,16 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(stream: &Stream, tensors: usize) -> Result<Self> {
+    pub fn new(stream: &Stream, tensors: usize, scratch_bytes: usize) -> Result<Self> {
         let mirror = vec![Operand::ABSENT; tensors * Slot::COUNT];
-        let live = Binding::new(stream.device(), stream.eager("allocating")?, &mirror)?;
+        let live =
+            Binding::new(stream.device(), stream.eager("allocating")?, &mirror, scratch_bytes)?;
         Ok(Self { mirror, stale: None, live, lent: Vec::new() })
     }
 
     #[inline]
     pub fn set(&mut self, slot: Slot, tensor: usize, operand: Operand) {
-        let index = slot.0 * self.live.steps.len() + tensor;
+        let index = slot.index(self.mirror.len(), tensor);
         if self.mirror[index] != operand {
             self.mirror[index] = operand;
             let stale = self.stale.get_or_insert(index..index);
@@ -92,32 +102,52 @@ impl Table {
         }
     }
 
+    pub fn get(&self, slot: Slot, tensor: usize) -> Operand {
+        self.mirror[slot.index(self.mirror.len(), tensor)]
+    }
+
+    pub fn device(&self) -> &Device {
+        self.live.operands.device()
+    }
+
+    /// The device's copy, which is current after [`Self::upload`].
+    pub fn live(&self) -> &Binding {
+        &self.live
+    }
+
     /// Queues an upload of what has changed.
     ///
     /// # Safety
     /// `queue` is of the table's device, is not capturing, and follows the table's earlier uses.
-    pub unsafe fn upload(&mut self, queue: &dyn Queue) -> Result<&Binding> {
+    pub unsafe fn upload(&mut self, queue: &dyn Queue) -> Result<()> {
         if let Some(stale) = self.stale.clone() {
             // SAFETY: the caller's conditions, and the mirror is ordinary memory.
             unsafe { self.live.operands.write(queue, stale.start, &self.mirror[stale]) }?;
             self.stale = None;
         }
-        Ok(&self.live)
+        Ok(())
     }
 
     /// A copy for the graph that `stream` is capturing, which later calls cannot change. It is
     /// uploaded now, so replays pay nothing for it.
     pub fn freeze(&mut self, stream: &Stream) -> Result<Binding> {
         let device = stream.device();
-        let copy = || Binding::new(device, &*device.backend().new_queue()?, &self.mirror);
+        let copy = || {
+            Binding::new(
+                device,
+                &*device.backend().new_queue()?,
+                &self.mirror,
+                self.live.scratch.len(),
+            )
+        };
         if stream.retains() {
             return copy();
         }
         if let Some((_, binding)) = self.lent.iter().find(|(mirror, _)| *mirror == self.mirror) {
-            return Ok(binding.share());
+            return Ok(binding.clone());
         }
         let binding = copy()?;
-        self.lent.push((self.mirror.clone(), binding.share()));
+        self.lent.push((self.mirror.clone(), binding.clone()));
         Ok(binding)
     }
 }

@@ -21,6 +21,7 @@ mod norm;
 mod pointer;
 mod table;
 mod update;
+mod weight_norm;
 
 pub use control::*;
 pub use linear::*;
@@ -28,3 +29,4 @@ pub use norm::*;
 pub use pointer::*;
 pub use table::*;
 pub use update::*;
+pub use weight_norm::*;

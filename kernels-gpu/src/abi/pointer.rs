@@ -57,6 +57,14 @@ impl<T> Ptr<T> {
     }
 
     /// # Safety
+    /// Element `index` is aligned and valid, and stays live and unchanged for `'a`.
+    #[inline(always)]
+    pub(crate) unsafe fn borrow<'a>(self, index: u32) -> &'a T {
+        // SAFETY: the caller's conditions.
+        unsafe { &*(self.address() as *const T).add(index as usize) }
+    }
+
+    /// # Safety
     /// Element `index` is live and aligned, and no other thread is using it.
     #[inline(always)]
     pub(crate) unsafe fn write(self, index: u32, value: T) {

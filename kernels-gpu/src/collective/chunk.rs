@@ -141,7 +141,7 @@ unsafe fn finish<R: Real, const N: usize, const IN: usize, const OUT: usize>(
 ) {
     let mut values = [[R::ZERO; N]; IN];
     for input in 0..IN {
-        values[input] = packs[input].decode(inputs[input]);
+        values[input] = packs[input].decode(inputs[input].format());
     }
     let mut results = [[R::ZERO; N]; OUT];
     for lane in 0..N {

@@ -3,3 +3,5 @@
 pub mod chunk;
 pub mod pack;
 pub mod reduce;
+pub mod rendezvous;
+pub mod strip;

@@ -3,7 +3,10 @@
 //! Loading and decoding are separate, so that a thread can start all its loads before it waits
 //! for the first. `N` is 1, 2, 4 or 8.
 
+use core::ops::Range;
+
 use crate::abi::{Format, Operand};
+use crate::device::convert::opaque;
 use crate::device::{Reuse, convert, global};
 use crate::rules::Real;
 
@@ -14,10 +17,10 @@ const ACCESS_BYTES: usize = 16;
 #[derive(Clone, Copy)]
 pub struct Pack<const N: usize>([u32; 8]);
 
-/// Whether a kernel that computes in `R` finds half precision in `operand`.
+/// Whether a kernel that computes in `R` finds half precision in `format`.
 #[inline(always)]
-fn is_half<R: Real>(operand: Operand) -> bool {
-    R::FORMAT == Format::F32 && operand.format().is_half()
+fn is_half<R: Real>(format: Format) -> bool {
+    R::FORMAT == Format::F32 && format.is_half()
 }
 
 impl<const N: usize> Pack<N> {
@@ -30,7 +33,8 @@ impl<const N: usize> Pack<N> {
         let mask = |size: usize| (N * size).min(ACCESS_BYTES) as u32 - 1;
         let mut stray_bits = 0;
         for i in 0..COUNT {
-            let mask = if is_half::<R>(operands[i]) { mask(2) } else { mask(size_of::<R>()) };
+            let mask =
+                if is_half::<R>(operands[i].format()) { mask(2) } else { mask(size_of::<R>()) };
             stray_bits |= operands[i].address() as u32 & mask;
         }
         stray_bits == 0
@@ -45,7 +49,7 @@ impl<const N: usize> Pack<N> {
     pub unsafe fn load<R: Real>(operand: Operand, index: u64) -> Self {
         // SAFETY: the caller's conditions.
         unsafe {
-            match (operand.is_present(), is_half::<R>(operand)) {
+            match (operand.is_present(), is_half::<R>(operand.format())) {
                 (false, _) => Self::ZERO,
                 (true, true) => Self::load_sized(operand, index, 2),
                 (true, false) => Self::load_sized(operand, index, size_of::<R>()),
@@ -71,14 +75,14 @@ impl<const N: usize> Pack<N> {
         Self(words)
     }
 
-    /// The values, given the operand that the pack came from.
+    /// The values, given how they are stored.
     #[inline(always)]
-    pub fn decode<R: Real>(self, operand: Operand) -> [R; N] {
+    pub fn decode<R: Real>(self, format: Format) -> [R; N] {
         let Self(words) = self;
         let halves = |unpack: fn(u32) -> [f32; 2]| {
             core::array::from_fn(|i| R::from_f32(unpack(words[i / 2])[i % 2]))
         };
-        match (R::FORMAT, operand.format()) {
+        match (R::FORMAT, format) {
             (Format::F64, _) => core::array::from_fn(|i| {
                 R::from_word(u64::from(words[2 * i % 8]) | u64::from(words[2 * i % 8 + 1]) << 32)
             }),
@@ -88,32 +92,45 @@ impl<const N: usize> Pack<N> {
         }
     }
 
-    /// Rounds `values` once and writes elements `index..index + N`, unless `operand` is absent.
-    ///
-    /// # Safety
-    /// As for [`Self::load`], and no other thread is reading those elements.
+    /// Rounds `values` once, to `format`.
     #[inline(always)]
-    pub unsafe fn store<R: Real>(operand: Operand, index: u64, values: [R; N]) {
+    pub fn encode<R: Real>(format: Format, values: [R; N]) -> Self {
         const { assert!(N * size_of::<R>() <= size_of::<Self>()) };
-        if !operand.is_present() {
-            return;
-        }
         let mut words = [0; 8];
-        if is_half::<R>(operand) {
+        if is_half::<R>(format) {
             for i in 0..N.div_ceil(2) {
                 let pair = [values[2 * i].to_f32(), values[(2 * i + 1) % N].to_f32()];
-                let is_f16 = operand.format() == Format::F16;
+                let is_f16 = format == Format::F16;
                 words[i] = if is_f16 { convert::pack_f16(pair) } else { convert::pack_bf16(pair) };
             }
-            // SAFETY: the caller's conditions.
-            unsafe { Self(words).store_sized(operand, index, 2) }
         } else {
             let per_value = size_of::<R>() / 4;
             for i in 0..N * per_value {
                 words[i] = (values[i / per_value].to_word() >> (32 * (i % per_value))) as u32;
             }
-            // SAFETY: the caller's conditions.
-            unsafe { Self(words).store_sized(operand, index, size_of::<R>()) }
+        }
+        Self(words)
+    }
+
+    /// Writes elements `index..index + N`, unless `operand` is absent.
+    ///
+    /// # Safety
+    /// As for [`Self::load`], and no other thread is reading those elements.
+    #[inline(always)]
+    pub unsafe fn store<R: Real>(operand: Operand, index: u64, values: [R; N]) {
+        // SAFETY: the caller's conditions.
+        unsafe {
+            match (operand.is_present(), is_half::<R>(operand.format())) {
+                (false, _) => {}
+                (true, true) => {
+                    Self::encode(operand.format(), values).store_sized(operand, index, 2)
+                }
+                (true, false) => Self::encode(operand.format(), values).store_sized(
+                    operand,
+                    index,
+                    size_of::<R>(),
+                ),
+            }
         }
     }
 
@@ -127,6 +144,84 @@ impl<const N: usize> Pack<N> {
             let offset = (part * ACCESS_BYTES) as u64;
             // SAFETY: the caller's conditions cover all `bytes`.
             unsafe { global::store(address + offset, bytes.min(ACCESS_BYTES), words) };
+        }
+    }
+}
+
+/// For packs of exactly 16 bytes, which can be moved in part.
+impl<const N: usize> Pack<N> {
+    const SIZE: usize = ACCESS_BYTES / N;
+    const LANE_BITS: u32 = 8 * Self::SIZE as u32;
+
+    #[inline(always)]
+    fn from_bits(bits: u128) -> Self {
+        Self(core::array::from_fn(|word| if word < 4 { (bits >> (32 * word)) as u32 } else { 0 }))
+    }
+
+    #[inline(always)]
+    fn to_bits(self) -> u128 {
+        (0..4).fold(0, |bits, word| bits | u128::from(self.0[word]) << (32 * word))
+    }
+
+    /// The same pack, but not to the optimiser, which would otherwise keep an earlier decoding of
+    /// it in twice the registers.
+    #[inline(always)]
+    pub fn afresh(self) -> Self {
+        Self(core::array::from_fn(|word| if word < 4 { opaque(self.0[word]) } else { 0 }))
+    }
+
+    /// # Safety
+    /// As for [`Self::load`], and `operand` is present.
+    #[inline(always)]
+    pub unsafe fn load_wide(operand: Operand, index: u64, reuse: Reuse) -> Self {
+        // SAFETY: the caller's conditions.
+        let [a, b, c, d] = unsafe {
+            global::load(operand.address() + index * Self::SIZE as u64, ACCESS_BYTES, reuse)
+        };
+        Self([a, b, c, d, 0, 0, 0, 0])
+    }
+
+    /// # Safety
+    /// As for [`Self::store`], and `operand` is present.
+    #[inline(always)]
+    pub unsafe fn store_wide(self, operand: Operand, index: u64) {
+        // SAFETY: the caller's conditions.
+        unsafe { self.store_sized(operand, index, Self::SIZE) }
+    }
+
+    /// Reads `lanes` one at a time. The others are zero.
+    ///
+    /// # Safety
+    /// Those lanes' elements are live, and no other thread is writing them.
+    #[inline(always)]
+    pub unsafe fn load_lanes(operand: Operand, index: u64, lanes: Range<u32>) -> Self {
+        // A loop cannot index registers, so the lanes are shifted into one wide integer.
+        let (mut bits, mut lane) = (0_u128, lanes.end);
+        while opaque(lane) != 0 {
+            (bits, lane) = (bits << Self::LANE_BITS, lane - 1);
+            if lane >= lanes.start {
+                // SAFETY: the caller's conditions; single elements are always aligned.
+                let element =
+                    unsafe { Pack::<1>::load_sized(operand, index + u64::from(lane), Self::SIZE) };
+                bits |= u128::from(element.0[0]) | u128::from(element.0[1]) << 32;
+            }
+        }
+        Self::from_bits(bits)
+    }
+
+    /// Writes `lanes` one at a time.
+    ///
+    /// # Safety
+    /// Those lanes' elements are live, and no other thread is using them.
+    #[inline(always)]
+    pub unsafe fn store_lanes(self, operand: Operand, index: u64, lanes: Range<u32>) {
+        for lane in 0..N {
+            if lanes.contains(&(lane as u32)) {
+                let element =
+                    Pack::<1>(Self::from_bits(self.to_bits() >> (lane as u32 * Self::LANE_BITS)).0);
+                // SAFETY: the caller's conditions; single elements are always aligned.
+                unsafe { element.store_sized(operand, index + lane as u64, Self::SIZE) };
+            }
         }
     }
 }

@@ -75,6 +75,32 @@ pub unsafe fn block<R: Real, const COUNT: usize>(
     values
 }
 
+/// Sums each run of `team` threads, of which this thread is in run number `slot`. `team` is a power
+/// of two below a warp, or whole warps.
+///
+/// # Safety
+/// As for [`block`], with the same `team` in every thread.
+#[inline(always)]
+pub unsafe fn team_sum<R: Real>(value: R, team: u32, slot: u32) -> R {
+    let add = |a: R, b: R| a + b;
+    // SAFETY: the caller's conditions, under which all threads take one branch. A team that the
+    // block's end cuts short reads only the warps that exist.
+    unsafe {
+        if team <= WARP_SIZE {
+            return lanes(value, team, add);
+        }
+        let of_warp = lanes(value, WARP_SIZE, add);
+        if warp::lane_id() == 0 {
+            store_shared(thread::thread_idx_x() / WARP_SIZE, of_warp);
+        }
+        thread::sync_threads();
+        let other = slot * (team / WARP_SIZE) + warp::lane_id();
+        let is_teammate =
+            warp::lane_id() < team / WARP_SIZE && other < thread::block_dim_x() / WARP_SIZE;
+        lanes(if is_teammate { load_shared(other) } else { R::ZERO }, WARP_SIZE, add)
+    }
+}
+
 /// Writes element `index` of shared memory, seen as an array of `R`.
 ///
 /// # Safety
@@ -103,19 +129,18 @@ pub unsafe fn load_shared<R: Real>(index: u32) -> R {
 }
 
 /// One thread's share of `values[range]`: every `stride`-th from `rank`. Zero must be neutral.
+/// The loop waits on the L2 cache, so each round starts `IN_FLIGHT` loads.
 ///
 /// # Safety
 /// `values[range]` is live, nothing is writing it, and it ends below 2³¹.
 #[inline(always)]
-pub unsafe fn strided<R: Real>(
+pub unsafe fn strided<R: Real, const IN_FLIGHT: usize>(
     values: Ptr<R>,
     range: Range<u32>,
     rank: u32,
     stride: u32,
     merge: impl Fn(R, R) -> R,
 ) -> R {
-    /// The loop waits on the L2 cache, so each round starts this many loads.
-    const IN_FLIGHT: usize = 8;
     let mut total = R::ZERO;
     let mut first = range.start + rank;
     while first < range.end {

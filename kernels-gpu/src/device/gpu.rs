@@ -25,6 +25,12 @@ pub mod thread {
     }
 
     #[inline(always)]
+    pub fn block_dim_x() -> u32 {
+        // SAFETY: reads a special register.
+        unsafe { nvptx::_block_dim_x() as u32 }
+    }
+
+    #[inline(always)]
     pub fn block_idx_x() -> u32 {
         // SAFETY: reads a special register.
         unsafe { nvptx::_block_idx_x() as u32 }
@@ -144,7 +150,12 @@ pub mod global {
                     options(nostack, readonly),
                 ),
                 (_, Reuse::Soon) => asm!(
-                    "ld.global.cg.v4.b32 {{{}, {}, {}, {}}}, [{}];",
+                    "ld.global.v4.b32 {{{}, {}, {}, {}}}, [{}];",
+                    out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address,
+                    options(nostack, readonly),
+                ),
+                (_, Reuse::Nearby) => asm!(
+                    "ld.global.L2::256B.v4.b32 {{{}, {}, {}, {}}}, [{}];",
                     out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address,
                     options(nostack, readonly),
                 ),
@@ -187,6 +198,13 @@ pub mod global {
         }
     }
 
+    /// Starts bringing `address` into the L2 cache. Any address will do.
+    #[inline(always)]
+    pub fn prefetch(address: u64) {
+        // SAFETY: a prefetch never faults.
+        unsafe { asm!("prefetch.global.L2 [{}];", in(reg64) address, options(nostack, readonly)) };
+    }
+
     /// Writes a word that the host may be reading, atomically but in no order.
     ///
     /// # Safety
@@ -204,8 +222,72 @@ pub mod global {
     }
 }
 
+/// Counters that the blocks of a launch share. Each counts up to `last`, and then wraps to 0.
+///
+/// For every function here, the counter must be live and aligned, and only they may touch it.
+pub mod counter {
+    use core::arch::asm;
+
+    /// Counts, and returns the old value. It publishes the block's writes from before its last
+    /// barrier, and sees what earlier calls published.
+    #[inline(always)]
+    pub unsafe fn advance_in_order(address: u64, last: u32) -> u32 {
+        let old;
+        // SAFETY: the module's conditions.
+        unsafe {
+            asm!(
+                "atom.acq_rel.gpu.global.inc.u32 {}, [{}], {};",
+                out(reg32) old, in(reg64) address, in(reg32) last,
+                options(nostack),
+            );
+        }
+        old
+    }
+
+    /// Counts, in no order with other accesses.
+    #[inline(always)]
+    pub unsafe fn advance(address: u64, last: u32) {
+        // SAFETY: the module's conditions.
+        unsafe {
+            asm!(
+                "red.relaxed.gpu.global.inc.u32 [{}], {};",
+                in(reg64) address, in(reg32) last,
+                options(nostack),
+            );
+        }
+    }
+
+    /// Spins until the counter exceeds `value`, and then sees what was published.
+    #[inline(always)]
+    pub unsafe fn wait_above(address: u64, value: u32) {
+        loop {
+            let count: u32;
+            // SAFETY: the module's conditions.
+            unsafe {
+                asm!(
+                    "ld.acquire.gpu.global.u32 {}, [{}];",
+                    out(reg32) count, in(reg64) address,
+                    options(nostack),
+                );
+                if count > value {
+                    return;
+                }
+                asm!("nanosleep.u32 100;", options(nostack, nomem));
+            }
+        }
+    }
+}
+
 pub mod convert {
     use core::arch::asm;
+
+    /// `value`, hidden from the optimiser so that it neither unrolls on it nor reuses work.
+    #[inline(always)]
+    pub fn opaque(mut value: u32) -> u32 {
+        // SAFETY: has no instructions.
+        unsafe { asm!("// {}", inout(reg32) value, options(pure, nomem, nostack)) };
+        value
+    }
 
     #[inline(always)]
     pub fn unpack_f16(word: u32) -> [f32; 2] {
@@ -260,4 +342,20 @@ pub mod math {
     pub use core::intrinsics::{
         fmaf32 as fma_f32, fmaf64 as fma_f64, sqrtf32 as sqrt_f32, sqrtf64 as sqrt_f64,
     };
+
+    /// The upper half of `a·b`. Written with `u64` in a loop, ptxas 13.0 miscompiles it: it moves a
+    /// later multiplication inside the shift.
+    #[inline(always)]
+    pub fn mul_hi(a: u32, b: u32) -> u32 {
+        let high;
+        // SAFETY: only touches registers.
+        unsafe {
+            core::arch::asm!(
+                "mul.hi.u32 {}, {}, {};",
+                out(reg32) high, in(reg32) a, in(reg32) b,
+                options(pure, nomem, nostack),
+            );
+        }
+        high
+    }
 }

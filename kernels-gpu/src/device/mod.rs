@@ -6,8 +6,9 @@
 //! | `warp` | the lane index and shuffles |
 //! | `shared` | the block's shared memory, by byte offset |
 //! | `global` | loads and stores of 2 to 16 bytes |
+//! | `counter` | counters through which blocks wait for earlier ones |
 //! | `convert` | pairs of half-precision numbers, rounded to nearest even |
-//! | `math` | IEEE square root and fused multiply-add |
+//! | `math` | IEEE square root, fused multiply-add and the upper half of a product |
 
 #[cfg(not(target_arch = "nvptx64"))]
 pub mod emulated;
@@ -15,16 +16,20 @@ pub mod emulated;
 mod gpu;
 
 #[cfg(not(target_arch = "nvptx64"))]
-pub use emulated::{convert, global, math, shared, thread, warp};
+pub use emulated::{convert, counter, global, math, shared, thread, warp};
 #[cfg(target_arch = "nvptx64")]
-pub use gpu::{convert, global, math, shared, thread, warp};
+pub use gpu::{convert, counter, global, math, shared, thread, warp};
 
 /// Threads in a warp.
 pub const WARP_SIZE: u32 = 32;
 
-/// Whether what a 16-byte load reads is worth keeping in the L2 cache.
+/// What will be read after a 16-byte load, which decides what the L2 cache keeps.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reuse {
+    /// Neither these bytes nor their neighbours.
     Never,
+    /// These bytes, by another block.
     Soon,
+    /// The rest of their 256 bytes.
+    Nearby,
 }

@@ -10,3 +10,4 @@ pub mod norm;
 pub mod prepare;
 pub mod tuning;
 pub mod update;
+pub mod weight_norm;

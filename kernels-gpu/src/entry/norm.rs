@@ -8,6 +8,9 @@ use crate::collective::reduce;
 use crate::device::{WARP_SIZE, thread, warp};
 use crate::rules::norm::NormKind::{self, L2, Max};
 
+/// Loads of partial results that a thread starts at once.
+const IN_FLIGHT: usize = 8;
+
 /// Finds each chunk's sum of squares, and with `MAXIMA` its largest magnitude.
 #[inline(always)]
 pub unsafe fn partials<const MAXIMA: bool>(args: &NormArgs) {
@@ -70,7 +73,13 @@ pub unsafe fn finish_in_block(kind: NormKind, partials: Ptr<f32>, range: Range<u
     let (threads, merge) = (WIDE_BLOCK.threads, |a, b| kind.merge(a, b));
     // SAFETY: the caller's conditions.
     unsafe {
-        let share = reduce::strided(partials, range, thread::thread_idx_x(), threads, merge);
+        let share = reduce::strided::<_, IN_FLIGHT>(
+            partials,
+            range,
+            thread::thread_idx_x(),
+            threads,
+            merge,
+        );
         kind.finish(reduce::block([share], threads, |_, a, b| merge(a, b))[0])
     }
 }
@@ -112,7 +121,13 @@ pub unsafe fn combine(args: &CombineArgs) {
             let range = partials_of(tensor..tensor + 1);
             if range.end - range.start <= LONG_TENSOR_CHUNKS * args.partials_per_chunk {
                 let merge = |a, b| job.kind.merge(a, b);
-                let share = reduce::strided(job.partials, range, warp::lane_id(), WARP_SIZE, merge);
+                let share = reduce::strided::<_, IN_FLIGHT>(
+                    job.partials,
+                    range,
+                    warp::lane_id(),
+                    WARP_SIZE,
+                    merge,
+                );
                 let norm = job.kind.finish(reduce::lanes(share, WARP_SIZE, merge));
                 publish(out, tensor, norm, warp::lane_id());
             }

@@ -1,26 +1,31 @@
 //! How much work each kind of kernel gives a block, and why.
 
-use crate::abi::MAX_PARTIALS_PER_CHUNK;
+use super::weight_norm::shared_bytes;
+use crate::abi::{MAX_PARTIALS_PER_CHUNK, ROW_PACKS, TILE_THREADS, max_row_threads};
 use crate::collective::chunk::Tiling;
 use crate::collective::reduce::SHARED_BYTES;
 use crate::kernel::Bounds;
 
 /// Updates read three to five tensors, so one 16-byte access of each keeps enough in flight.
+/// On an H100, five blocks at once take Adam on 4,000 small tensors from 214 to 211 µs.
 pub type UpdateTiling = Tiling<256, 4, 1>;
 pub const UPDATE: Bounds = UpdateTiling::bounds(5);
 pub const UPDATE_F64: Bounds = UpdateTiling::bounds(2);
 
-/// Operations on one or two inputs need two accesses of each.
+/// Operations on one or two inputs need two accesses of each: with one, unscaling GPT-2 on an H100
+/// is 5% slower, and four are no faster.
 pub type LinearTiling = Tiling<256, 4, 2>;
 pub const LINEAR: Bounds = LinearTiling::bounds(4);
 
-/// A norm reads one tensor and pays for a reduction, so a block takes a whole chunk.
+/// A norm reads one tensor and pays for a reduction, so a block takes a whole chunk. Half the
+/// threads are 5% slower on GPT-2 on an H100.
 pub type NormTiling = Tiling<256, 4, 8>;
 /// The same, with 16-byte accesses of half precision.
 pub type HalfNormTiling = Tiling<256, 8, 4>;
 pub const NORM: Bounds = NormTiling::bounds(4);
 
-/// LAMB's first pass pays for two reductions, so it takes twice an update's span.
+/// LAMB's first pass pays for two reductions, so it takes twice an update's span. Three blocks
+/// at once, not two, take LAMB on 4,000 small tensors from 369 to 348 µs on an H100.
 pub type LambTiling = Tiling<256, 4, 2>;
 pub const LAMB_MOMENTS: Bounds = LambTiling::bounds(3);
 pub const LAMB_STAGE1: Bounds = LambTiling::bounds(2);
@@ -41,4 +46,33 @@ pub const ONE_WARP: Bounds = plain(32);
 
 const fn plain(threads: u32) -> Bounds {
     Bounds { threads, min_blocks: 1, shared_bytes: SHARED_BYTES, blocks_per_chunk: 1 }
+}
+
+/// Weight norm with a team for each row.
+pub const fn rows(lanes: usize, backward: bool) -> Bounds {
+    let threads = max_row_threads(lanes, backward);
+    Bounds { min_blocks: 1536 / threads, ..plain(threads) }
+}
+
+/// Weight norm of short rows, whose threads post every element. With rows of one element a block
+/// has few bytes in flight, so it needs as many neighbours as shared memory allows.
+pub const fn short_rows<R>(lanes: usize, backward: bool) -> Bounds {
+    let min_blocks = if size_of::<R>() == 8 {
+        3
+    } else if backward {
+        4
+    } else {
+        5
+    };
+    Bounds {
+        min_blocks,
+        shared_bytes: shared_bytes::<R>(lanes * ROW_PACKS, backward),
+        ..plain(TILE_THREADS)
+    }
+}
+
+/// Weight norm of tiles, whose threads post a sum for each lane.
+pub const fn tiles<R>(lanes: usize, backward: bool) -> Bounds {
+    let min_blocks = if size_of::<R>() == 8 { 2 } else { 3 };
+    Bounds { min_blocks, shared_bytes: shared_bytes::<R>(lanes, backward), ..plain(TILE_THREADS) }
 }

@@ -11,8 +11,9 @@ pub mod norm;
 pub mod novograd;
 mod real;
 pub mod sgd;
+pub mod weight_norm;
 
-pub use real::Real;
+pub use real::{Bf16, F16, Real, Stored};
 
 /// The most state tensors that a rule keeps.
 pub const MAX_STATES: usize = 3;

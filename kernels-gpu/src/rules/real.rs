@@ -85,3 +85,32 @@ macro_rules! real {
 
 real!(f32, Format::F32, math::sqrt_f32, math::fma_f32);
 real!(f64, Format::F64, math::sqrt_f64, math::fma_f64);
+
+/// A storage format as a type, for kernels that are compiled for each.
+pub trait Stored {
+    /// What it is computed in.
+    type Real: Real;
+    /// The format.
+    const STORED_AS: Format;
+}
+
+/// [`Format::F16`].
+pub enum F16 {}
+
+/// [`Format::Bf16`].
+pub enum Bf16 {}
+
+impl<R: Real> Stored for R {
+    type Real = R;
+    const STORED_AS: Format = <R as Real>::FORMAT;
+}
+
+impl Stored for F16 {
+    type Real = f32;
+    const STORED_AS: Format = Format::F16;
+}
+
+impl Stored for Bf16 {
+    type Real = f32;
+    const STORED_AS: Format = Format::Bf16;
+}

@@ -6,11 +6,14 @@ use std::fmt::Write;
 use anyhow::{Context, Result, ensure};
 use fusedstep_kernels::kernel::Entry;
 
-const HEADER_DIRECTIVES: [&str; 4] = [".version", ".target", ".address_size", ".extern .shared"];
+/// Later than the compiler asks for, to allow cache hints. Drivers read it from CUDA 11.4 on.
+const VERSION: &str = "7.4";
+const HEADER_DIRECTIVES: [&str; 3] = [".target", ".address_size", ".extern .shared"];
 
 /// Each module's name and text.
 pub fn modules(assembly: &str, entries: &[&Entry]) -> Result<BTreeMap<&'static str, String>> {
     let mut header = String::from("// Generated from kernels-gpu by `cargo xtask build-ptx`.\n");
+    writeln!(header, ".version {VERSION}")?;
     for line in assembly.lines().map(str::trim) {
         if HEADER_DIRECTIVES.iter().any(|directive| line.starts_with(directive)) {
             writeln!(header, "{line}")?;
@@ -32,6 +35,7 @@ fn kernel(assembly: &str, entry: &Entry) -> Result<String> {
 
     let mut text = format!("\n{opening}{parameters})\n");
     writeln!(text, ".maxntid {}\n.minnctapersm {}", entry.bounds.threads, entry.bounds.min_blocks)?;
+    check_upper_halves(body)?;
     for line in body.lines() {
         let code = line.split("//").next().unwrap_or_default().trim_end();
         let has = |word| code.split([' ', '\t', ';', '.']).any(|token| token == word);
@@ -46,6 +50,22 @@ fn kernel(assembly: &str, entry: &Entry) -> Result<String> {
         }
     }
     Ok(text + "}\n")
+}
+
+/// ptxas 13.0 can miscompile the upper half of a 64-bit product that is taken by unpacking.
+fn check_upper_halves(body: &str) -> Result<()> {
+    let mut products = Vec::new();
+    for line in body.lines() {
+        let mut registers =
+            line.split([' ', '\t', ',', ';', '}']).filter(|word| word.starts_with("%rd"));
+        if line.contains("mul.lo.s64") || line.contains("mul.wide") {
+            products.extend(registers.next());
+        } else if line.contains("mov.b64 {tmp,") {
+            let of_product = registers.any(|register| products.contains(&register));
+            ensure!(!of_product, "ptxas miscompiles a product's upper half; use `math::mul_hi`");
+        }
+    }
+    Ok(())
 }
 
 /// Labels carry their function's position in the output, which would make one new kernel change
@@ -66,21 +86,26 @@ mod tests {
     use super::*;
 
     fn split(body: &str) -> Result<String> {
-        let assembly = format!(".version 7.0\n.visible .entry norm_combine(\n)\n{{\n{body}\n}}\n");
+        let assembly = format!(
+            ".version 7.0\n.target sm_80\n.visible .entry norm_combine(\n)\n{{\n{body}\n}}\n"
+        );
         Ok(modules(&assembly, &[&list::norm::combine.entry])?.remove("norm").unwrap())
     }
 
     #[test]
     fn a_module_gets_the_header_and_launch_bounds() {
         let text = split("\tbra $L__BB12_3; // why").unwrap();
-        assert!(text.contains(".version 7.0\n"));
+        assert!(text.contains(".version 7.4\n.target sm_80\n"));
         assert!(text.ends_with(")\n.maxntid 1024\n.minnctapersm 1\n{\n\tbra $L_3;\n}\n"), "{text}");
     }
 
     #[test]
-    fn panics_calls_and_aligned_barriers_are_refused() {
+    fn panics_calls_and_known_miscompilations_are_refused() {
         assert!(format!("{:#}", split("\ttrap;").unwrap_err()).contains("panic path"));
         assert!(format!("{:#}", split("\tcall.uni f, ();").unwrap_err()).contains("call survives"));
         assert!(format!("{:#}", split("\tbar.sync 0;").unwrap_err()).contains("hangs"));
+        let upper_half =
+            "mul.lo.s64 %rd3, %rd1, %rd2;\n{ .reg .b32 tmp; mov.b64 {tmp, %r1}, %rd3; }";
+        assert!(format!("{:#}", split(upper_half).unwrap_err()).contains("mul_hi"));
     }
 }

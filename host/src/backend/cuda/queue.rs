@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fusedstep_kernels::kernel::Entry;
+use fusedstep_kernels::kernel::{Entry, Grid};
 
 use super::context::Context;
 use super::driver::{self, Handle, Status, call};
@@ -109,13 +109,13 @@ impl Queue for CudaQueue {
     unsafe fn launch(
         &self,
         kernel: &'static Entry,
-        blocks: u32,
+        grid: Grid,
         mut args: *const (),
         _: usize,
     ) -> Result<()> {
         let current = self.0.context.enter()?;
         let function = self.0.context.function(&current, kernel)?;
-        let (threads, shared) = (kernel.bounds.threads, kernel.bounds.shared_bytes);
+        let (Grid { blocks, threads }, shared) = (grid, kernel.bounds.shared_bytes);
         let (stream, extra) = (self.0.handle, ptr::null_mut());
         // SAFETY: the caller's conditions. The driver copies the one argument before it returns.
         unsafe {

@@ -12,6 +12,11 @@ pub mod thread {
     }
 
     #[inline]
+    pub fn block_dim_x() -> u32 {
+        scheduler::block_threads()
+    }
+
+    #[inline]
     pub fn block_idx_x() -> u32 {
         scheduler::position().block
     }
@@ -87,6 +92,8 @@ pub mod global {
         unsafe { aligned(address, bytes).copy_from_nonoverlapping(words.as_ptr().cast(), bytes) };
     }
 
+    pub fn prefetch(_address: u64) {}
+
     /// # Safety
     /// The word is live, and the host only accesses it atomically.
     pub unsafe fn store_for_host(address: u64, word: u64) {
@@ -95,7 +102,34 @@ pub mod global {
     }
 }
 
+/// For every function here, the counter must be live and aligned.
+pub mod counter {
+    use super::scheduler::{self, Fault};
+
+    pub unsafe fn advance_in_order(address: u64, last: u32) -> u32 {
+        // SAFETY: the module's conditions, and one emulated thread runs at a time.
+        let counter = unsafe { &mut *(address as *mut u32) };
+        let next = if *counter >= last { 0 } else { *counter + 1 };
+        core::mem::replace(counter, next)
+    }
+
+    pub unsafe fn advance(address: u64, last: u32) {
+        // SAFETY: the module's conditions.
+        unsafe { advance_in_order(address, last) };
+    }
+
+    /// Earlier blocks have all finished, so any wait here would be for a later one.
+    pub unsafe fn wait_above(address: u64, value: u32) {
+        // SAFETY: the module's conditions.
+        if unsafe { (address as *const u32).read() } <= value {
+            scheduler::fail(Fault::WaitsForLaterBlock { block: scheduler::position().block });
+        }
+    }
+}
+
 pub mod convert {
+    pub use core::convert::identity as opaque;
+
     use half::{bf16, f16};
 
     #[inline]
@@ -126,6 +160,11 @@ pub mod convert {
 }
 
 pub mod math {
+    #[inline]
+    pub fn mul_hi(a: u32, b: u32) -> u32 {
+        a.carrying_mul(b, 0).1
+    }
+
     #[inline]
     pub fn sqrt_f32(x: f32) -> f32 {
         x.sqrt()

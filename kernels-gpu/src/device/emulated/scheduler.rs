@@ -12,7 +12,7 @@ use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 
 use crate::device::WARP_SIZE;
-use crate::kernel::Entry;
+use crate::kernel::{Entry, Grid};
 
 /// Unoptimised kernels have large frames. Pages that are never touched cost nothing.
 const STACK_BYTES: usize = 1 << 20;
@@ -28,6 +28,8 @@ pub enum Fault {
     MissedBarrier { block: u32 },
     #[error("some lanes of a warp in block {block} missed a shuffle")]
     MissedShuffle { block: u32 },
+    #[error("block {block} waits for a later one")]
+    WaitsForLaterBlock { block: u32 },
     #[error("an access of {bytes} bytes at {address:#x} is misaligned")]
     Misaligned { address: u64, bytes: usize },
     #[error("offset {offset} is misaligned or outside the block's shared memory")]
@@ -56,6 +58,7 @@ type Lanes = [Cell<u32>; WARP_SIZE as usize];
 
 std::thread_local! {
     static POSITION: Cell<Position> = const { Cell::new(Position { block: 0, thread: 0 }) };
+    static BLOCK_THREADS: Cell<u32> = const { Cell::new(0) };
     /// The running thread's way back to the scheduler, or null between launches.
     static YIELDER: Cell<*const Yielder<(), Wait>> = const { Cell::new(ptr::null()) };
     /// What each lane offers to the pending shuffle, and what each offered to the last one.
@@ -67,6 +70,11 @@ std::thread_local! {
 #[inline]
 pub(super) fn position() -> Position {
     POSITION.get()
+}
+
+#[inline]
+pub(super) fn block_threads() -> u32 {
+    BLOCK_THREADS.get()
 }
 
 /// Hands control to the scheduler until the other threads have caught up.
@@ -110,17 +118,18 @@ impl Machine {
         Self { stacks: Vec::new() }
     }
 
-    /// Runs `blocks` blocks of a kernel to their end.
+    /// Runs a kernel to its end.
     ///
     /// # Safety
     /// `args` points to the kernel's argument, which meets the contract in [`crate::abi`].
     pub unsafe fn launch(
         &mut self,
         entry: &Entry,
-        blocks: u32,
+        Grid { blocks, threads }: Grid,
         args: *const (),
     ) -> Result<(), Fault> {
-        let count = entry.bounds.threads as usize;
+        let count = threads as usize;
+        BLOCK_THREADS.set(threads);
         while self.stacks.len() < count {
             self.stacks.push(DefaultStack::new(STACK_BYTES).map_err(|_| Fault::NoStacks)?);
         }
@@ -206,7 +215,9 @@ mod tests {
         let buffer = [0_u128; 2];
         // SAFETY: these kernels read at most the 32 bytes of `buffer`. The conditions that they
         // break on purpose are the ones that the emulator checks.
-        unsafe { Machine::new().launch(&entry, 2, buffer.as_ptr().cast()) }
+        unsafe {
+            Machine::new().launch(&entry, Grid { blocks: 2, threads: 64 }, buffer.as_ptr().cast())
+        }
     }
 
     #[test]

@@ -1,0 +1,273 @@
+//! Gathers layers into launches: one for each kernel and size of block.
+
+use std::collections::BTreeMap;
+
+use fusedstep_kernels::abi::{
+    FirstLayer, Member, Members, RowArgs, RowGeometry, RowWork, ShortRowArgs, ShortRowGeometry,
+    TILE_THREADS, TileArgs, TileGeometry, TileJob, TileWork, WeightNormArgs, WeightTensors,
+};
+use fusedstep_kernels::kernel::{Grid, Kernel};
+use fusedstep_kernels::list;
+
+use super::Layer;
+use super::strategy::{self, Strategy};
+use super::tiles::Tiles;
+use crate::memory::{Array, host_vec};
+use crate::plan::{Launcher, Slot};
+use crate::{Error, Result, Stream};
+
+const WHAT: &str = "weight norm's tables";
+
+/// Which column holds each of a layer's tensors.
+pub const SLOTS: WeightTensors<Slot> = {
+    let [v, dw, out, gain, norms, gain_out] = Slot::ALL;
+    WeightTensors { v, dw, out, gain, norms, gain_out }
+};
+
+/// For each `Format`, in its order: forward and backward.
+type Kernels<Args> = [[&'static Kernel<Args>; 2]; 4];
+
+macro_rules! kernels {
+    ($($module:ident),+) => { [$([&list::$module::forward, &list::$module::backward]),+] };
+}
+
+const ROWS: Kernels<RowArgs> = kernels!(rows_f32, rows_f64, rows_f16, rows_bf16);
+const SHORT_ROWS: Kernels<ShortRowArgs> =
+    kernels!(short_rows_f32, short_rows_f64, short_rows_f16, short_rows_bf16);
+const WHOLE_TILES: Kernels<TileArgs> =
+    kernels!(whole_tiles_f32, whole_tiles_f64, whole_tiles_f16, whole_tiles_bf16);
+const SPLIT_TILES: Kernels<TileArgs> =
+    kernels!(split_tiles_f32, split_tiles_f64, split_tiles_f16, split_tiles_bf16);
+
+/// One launch, with the tables that its kernel reads.
+struct Batch<Work: 'static, Tables> {
+    kernel: &'static Kernel<WeightNormArgs<Work>>,
+    grid: Grid,
+    tables: Tables,
+}
+
+impl<Work, Tables> Batch<Work, Tables> {
+    /// Compiles the kernel, and checks the number of blocks before `tables` makes any.
+    fn new(
+        stream: &Stream,
+        kernel: &'static Kernel<WeightNormArgs<Work>>,
+        (blocks, threads): (impl Iterator<Item = u64>, u32),
+        tables: impl FnOnce(usize) -> Result<Tables>,
+    ) -> Result<Self> {
+        let (blocks, limit) = (blocks.fold(0, u64::saturating_add), i32::MAX as u64);
+        if blocks > limit {
+            return Err(Error::TooLarge { what: "the layers' number of blocks", limit });
+        }
+        stream.device().backend().load(&kernel.entry)?;
+        Ok(Self {
+            kernel,
+            grid: Grid { blocks: blocks as u32, threads },
+            tables: tables(blocks as usize)?,
+        })
+    }
+
+    /// # Safety
+    /// As for [`Batches::launch`], and `work` comes from this batch's tables.
+    unsafe fn launch(
+        &self,
+        launcher: &Launcher<'_, Batches>,
+        epsilon: f64,
+        work: Work,
+    ) -> Result<()> {
+        let args =
+            WeightNormArgs { work, columns: SLOTS.map(|slot| launcher.column(slot)), epsilon };
+        // SAFETY: the caller's conditions, and the grid was counted from the same layers.
+        unsafe { launcher.stream.launch_grid(self.kernel, self.grid, args) }
+    }
+}
+
+/// The layers of a launch of rows, and which of them each block works on.
+struct MemberTables<G> {
+    first: First<G>,
+    member_of: Array<u32>,
+    members: Array<Member<G>>,
+}
+
+impl<G: Copy> MemberTables<G> {
+    /// Takes each layer's index, geometry and blocks.
+    fn new(stream: &Stream, group: &[(u32, G, u64)], blocks: usize) -> Result<Self> {
+        let (mut member_of, mut members) = (host_vec(WHAT, blocks)?, Vec::new());
+        for &(layer, geometry, blocks) in group {
+            let first_block = member_of.len() as u32;
+            member_of.extend(std::iter::repeat_n(members.len() as u32, blocks as usize));
+            members.push(Member { geometry, first_block, layer });
+        }
+        let (layer, geometry, blocks) = group[0];
+        Ok(Self {
+            first: First { layer, geometry, blocks },
+            member_of: Array::from_slice(stream, WHAT, &member_of)?,
+            members: Array::from_slice(stream, WHAT, &members)?,
+        })
+    }
+
+    fn work(&self, stream: &Stream) -> Members<G> {
+        Members { member_of: self.member_of.ptr(stream), members: self.members.ptr(stream) }
+    }
+}
+
+/// A launch's first layer.
+#[derive(Clone, Copy)]
+struct First<G> {
+    layer: u32,
+    geometry: G,
+    blocks: u64,
+}
+
+impl<G: Copy> First<G> {
+    fn work(&self, launcher: &Launcher<'_, Batches>) -> FirstLayer<G> {
+        let tensors = SLOTS.map(|slot| launcher.operand(slot, self.layer as usize));
+        FirstLayer { geometry: self.geometry, tensors, blocks: self.blocks as u32 }
+    }
+}
+
+struct TileTables {
+    first: First<TileGeometry>,
+    jobs: Array<TileJob>,
+    /// Indexed by layer.
+    geometries: Array<TileGeometry>,
+    partials: Array<f64>,
+    counters: usize,
+}
+
+impl TileTables {
+    fn new(
+        stream: &Stream,
+        layers: &[Layer],
+        group: &[(u32, Tiles)],
+        blocks: usize,
+    ) -> Result<Self> {
+        let (mut jobs, mut geometries) = (host_vec(WHAT, blocks)?, Vec::new());
+        let (mut counters, mut partials) = (0, 0);
+        for &(layer, tiles) in group {
+            // Other layers' entries are never read.
+            geometries.resize(layer as usize + 1, tiles.geometry(counters as u32, partials));
+            tiles.schedule(layer, &mut jobs);
+            if tiles.is_split() {
+                counters += tiles.count() as usize;
+                partials += (tiles.scratch_len()
+                    * layers[layer as usize].norm_dtype().size() as u64)
+                    .div_ceil(8);
+            }
+        }
+        let (layer, tiles) = group[0];
+        Ok(Self {
+            first: First { layer, geometry: geometries[layer as usize], blocks: tiles.blocks() },
+            jobs: Array::from_slice(stream, WHAT, &jobs)?,
+            geometries: Array::from_slice(stream, WHAT, &geometries)?,
+            partials: Array::uninit(stream.device(), WHAT, partials as usize)?,
+            counters,
+        })
+    }
+}
+
+/// The launches of one direction.
+#[derive(Default)]
+pub struct Batches {
+    rows: Vec<Batch<RowWork, MemberTables<RowGeometry>>>,
+    short_rows: Vec<Batch<Members<ShortRowGeometry>, MemberTables<ShortRowGeometry>>>,
+    tiles: Vec<Batch<TileWork, TileTables>>,
+}
+
+fn row_threads(geometry: &RowGeometry) -> u32 {
+    (geometry.rows_per_block * geometry.team.value).next_multiple_of(32)
+}
+
+impl Batches {
+    pub fn new(stream: &Stream, layers: &[Layer], backward: bool) -> Result<Self> {
+        type Groups<Key, Layer> = BTreeMap<Key, Vec<Layer>>;
+        let (mut rows, mut short_rows, mut tiles) = (Groups::new(), Groups::new(), Groups::new());
+        for (index, layer) in (0..).zip(layers).filter(|(_, layer)| layer.slices() != 0) {
+            let (format, blocks) = (layer.format as usize, |rows_per_block: u32| {
+                (layer.slices() as u64).div_ceil(rows_per_block.into())
+            });
+            match strategy::choose(layer, backward) {
+                Strategy::Rows(geometry) => {
+                    // Small teams in a large block would leave most of it idle.
+                    let key = (format, row_threads(&geometry) > TILE_THREADS);
+                    rows.entry(key).or_default().push((
+                        index,
+                        geometry,
+                        blocks(geometry.rows_per_block),
+                    ));
+                }
+                Strategy::ShortRows(geometry) => {
+                    short_rows.entry(format).or_default().push((
+                        index,
+                        geometry,
+                        blocks(geometry.rows_per_block),
+                    ));
+                }
+                Strategy::Tiles(cut) => {
+                    tiles.entry((format, cut.is_split())).or_default().push((index, cut))
+                }
+            }
+        }
+
+        let (mut batches, pass) = (Self::default(), usize::from(backward));
+        for ((format, _), group) in rows {
+            let threads =
+                group.iter().map(|(_, geometry, _)| row_threads(geometry)).fold(0, u32::max);
+            let grid = (group.iter().map(|member| member.2), threads);
+            let tables = |blocks| MemberTables::new(stream, &group, blocks);
+            batches.rows.push(Batch::new(stream, ROWS[format][pass], grid, tables)?);
+        }
+        for (format, group) in short_rows {
+            let grid = (group.iter().map(|member| member.2), TILE_THREADS);
+            let tables = |blocks| MemberTables::new(stream, &group, blocks);
+            batches.short_rows.push(Batch::new(stream, SHORT_ROWS[format][pass], grid, tables)?);
+        }
+        for ((format, split), group) in tiles {
+            let kernel = if split { SPLIT_TILES } else { WHOLE_TILES }[format][pass];
+            let grid = (group.iter().map(|(_, cut)| cut.blocks()), TILE_THREADS);
+            batches.tiles.push(Batch::new(stream, kernel, grid, |blocks| {
+                TileTables::new(stream, layers, &group, blocks)
+            })?);
+        }
+        Ok(batches)
+    }
+
+    pub fn launches(&self) -> usize {
+        self.rows.len() + self.short_rows.len() + self.tiles.len()
+    }
+
+    /// The most split tiles in a launch. Each needs a counter, which the launch leaves at zero.
+    pub fn counters(&self) -> usize {
+        self.tiles.iter().map(|batch| batch.tables.counters).fold(0, usize::max)
+    }
+
+    /// # Safety
+    /// The call set every one of [`SLOTS`] for each layer, to tensors of that layer's lengths and
+    /// types or, where the kernels allow it, to none. Its scratch has the counters.
+    pub unsafe fn launch(launcher: &Launcher<'_, Self>, epsilon: f64) -> Result<()> {
+        let (Self { rows, short_rows, tiles }, stream) = (launcher.layout, launcher.stream);
+        for batch in rows {
+            let work = RowWork {
+                first: batch.tables.first.work(launcher),
+                all: batch.tables.work(stream),
+            };
+            // SAFETY: the caller's conditions.
+            unsafe { batch.launch(launcher, epsilon, work) }?;
+        }
+        for batch in short_rows {
+            // SAFETY: the caller's conditions.
+            unsafe { batch.launch(launcher, epsilon, batch.tables.work(stream)) }?;
+        }
+        for batch in tiles {
+            let work = TileWork {
+                first: batch.tables.first.work(launcher),
+                jobs: batch.tables.jobs.ptr(stream),
+                geometries: batch.tables.geometries.ptr(stream),
+                partials: batch.tables.partials.ptr(stream),
+                counters: launcher.scratch(),
+            };
+            // SAFETY: the caller's conditions.
+            unsafe { batch.launch(launcher, epsilon, work) }?;
+        }
+        Ok(())
+    }
+}

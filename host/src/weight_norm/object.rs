@@ -1,0 +1,159 @@
+//! Weight norm that keeps its own norms.
+
+use std::fmt;
+
+use super::ops::{Roles, check_epsilon};
+use super::{Backward, Forward, Layer, WeightNormPlan};
+use crate::memory::Array;
+use crate::{DType, Error, Float, Result, Stream, TensorMut, TensorRef, View, settings};
+
+/// A model's weight-normed layers. It keeps their norms from the forward pass for the backward one.
+///
+/// Each pass takes every layer's tensors in order, and neither waits nor allocates, so it can be
+/// captured in a [`Graph`](crate::Graph). See the [module's example](super).
+pub struct WeightNorm {
+    plan: WeightNormPlan,
+    norms: Norms,
+    epsilon: f64,
+    has_norms: bool,
+}
+
+/// Every layer's norms in one allocation.
+struct Norms {
+    values: Array<f64>,
+    /// Each layer, and where its norms start, in bytes.
+    places: Vec<(Layer, usize)>,
+}
+
+impl Norms {
+    fn new(stream: &Stream, layers: &[Layer]) -> Result<Self> {
+        let mut end = 0_usize;
+        let place = |&layer: &Layer| {
+            let start = end;
+            end = end
+                .saturating_add((layer.slices() * layer.norm_dtype().size()).next_multiple_of(128));
+            (layer, start)
+        };
+        let places = layers.iter().map(place).collect();
+        Ok(Self { values: Array::zeroed(stream, "weight norm's norms", end / 8)?, places })
+    }
+
+    fn view<T: Float>(&self, index: usize) -> View<'_, T> {
+        let (layer, start) = self.places[index];
+        self.values.view_at(start, layer.slices())
+    }
+
+    fn tensor(&self, index: usize) -> TensorRef<'_> {
+        match self.places[index].0.norm_dtype() {
+            DType::F64 => self.view::<f64>(index).into(),
+            _ => self.view::<f32>(index).into(),
+        }
+    }
+}
+
+impl WeightNorm {
+    /// Starts building one on the stream's device.
+    pub fn builder(stream: &Stream) -> WeightNormBuilder<'_> {
+        WeightNormBuilder { stream, names: Vec::new(), layers: Vec::new(), epsilon: 0.0 }
+    }
+
+    /// Starts from existing weights. Given each layer's `(v, g)`, with the weight as `v`, sets
+    /// `g = ‖v‖`, so that the forward pass gives the weight back.
+    pub fn init_gains<'t>(
+        &mut self,
+        stream: &Stream,
+        layers: impl IntoIterator<Item = (impl Into<TensorRef<'t>>, impl Into<TensorMut<'t>>)>,
+    ) -> Result<()> {
+        self.plan.run(stream, false, self.epsilon, layers, |(v, g), _| {
+            let (v, gain_out) = (Some(("v", v.into())), Some(("g", g.into().0)));
+            Roles { v, dw: None, out: None, gain: None, norms: None, gain_out }
+        })
+    }
+
+    /// Queues every layer's forward pass.
+    pub fn forward<'t>(
+        &mut self,
+        stream: &Stream,
+        layers: impl IntoIterator<Item = Forward<'t>>,
+    ) -> Result<()> {
+        self.plan.run(stream, false, self.epsilon, layers, |tensors, index| {
+            tensors.roles(self.norms.tensor(index))
+        })?;
+        self.has_norms = true;
+        Ok(())
+    }
+
+    /// Queues every layer's backward pass, with the norms of the last forward one.
+    ///
+    /// # Errors
+    /// [`Error::BackwardBeforeForward`], besides those for bad tensors.
+    pub fn backward<'t>(
+        &mut self,
+        stream: &Stream,
+        layers: impl IntoIterator<Item = Backward<'t>>,
+    ) -> Result<()> {
+        if !self.has_norms {
+            return Err(Error::BackwardBeforeForward);
+        }
+        self.plan.run(stream, true, 0.0, layers, |tensors, index| {
+            tensors.roles(self.norms.tensor(index))
+        })
+    }
+
+    /// A layer's norms from the last forward pass. `T` is its [`norm_dtype`](Layer::norm_dtype).
+    pub fn norms<T: Float>(&self, layer: &str) -> Result<View<'_, T>> {
+        let index = self.plan.names().iter().position(|name| name == layer);
+        let index =
+            index.ok_or_else(|| Error::UnknownName { kind: "layer", name: layer.into() })?;
+        if T::DTYPE != self.plan.layers()[index].norm_dtype() {
+            let tensor = format!("the type asked for the norms of `{layer}`");
+            return Err(Error::WrongType {
+                tensor,
+                found: T::DTYPE,
+                expected: "the layer's `norm_dtype`",
+            });
+        }
+        Ok(self.norms.view(index))
+    }
+}
+
+impl fmt::Debug for WeightNorm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WeightNorm").field("layers", &self.plan.names()).finish_non_exhaustive()
+    }
+}
+
+/// Gathers a [`WeightNorm`]'s layers and options.
+#[derive(Debug)]
+#[must_use = "a builder does nothing until it is built"]
+pub struct WeightNormBuilder<'a> {
+    stream: &'a Stream,
+    names: Vec<String>,
+    layers: Vec<Layer>,
+    epsilon: f64,
+}
+
+impl WeightNormBuilder<'_> {
+    /// Adds a layer. Each pass takes them in the order that they are added.
+    pub fn layer(mut self, name: impl Into<String>, layer: Layer) -> Self {
+        self.names.push(name.into());
+        self.layers.push(layer);
+        self
+    }
+
+    /// Adds `epsilon` under the root. Without it, as in PyTorch, a slice of zeros gives NaN.
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// Allocates the norms and scratch, and compiles the kernels. Waits for the stream.
+    pub fn build(self) -> Result<WeightNorm> {
+        settings::unique("layer", &self.names)?;
+        Ok(WeightNorm {
+            epsilon: check_epsilon(self.epsilon, &self.layers)?,
+            norms: Norms::new(self.stream, &self.layers)?,
+            plan: WeightNormPlan::named(self.stream, "the weight norm", self.layers, self.names)?,
+            has_norms: false,
+        })
+    }
+}

@@ -1,0 +1,102 @@
+//! Chooses how blocks cover a layer. It depends only on the shape and type, and so do the bits.
+
+use fusedstep_kernels::abi::{
+    Divisor, MAX_TILE_SLICES, ROW_PACKS, RowGeometry, Segments, ShortRowGeometry, TILE_THREADS,
+    max_row_threads,
+};
+
+use super::Layer;
+use super::tiles::Tiles;
+
+pub const THREADS: u64 = TILE_THREADS as u64;
+pub const WARP: u64 = 32;
+
+/// A team of four reads whole 32-byte sectors. On rows of 64 `f16` on an H100, the forward pass
+/// takes 92 µs with it and 104 with eight, whose threads are half empty.
+const SMALLEST_TEAM: u64 = 4;
+/// Rows of up to this many packs would leave even that team's threads mostly empty.
+const SHORT_PACKS: u64 = 7;
+/// A team reads a ragged row's two ends slowly, which matters up to about this many packs. It also
+/// leaves a block of short rows at least eight, enough to make whole packs.
+const SHORT_RAGGED_PACKS: u64 = 128;
+
+pub enum Strategy {
+    Rows(RowGeometry),
+    ShortRows(ShortRowGeometry),
+    Tiles(Tiles),
+}
+
+/// A layer's sizes, and the elements in one 16-byte pack.
+#[derive(Clone, Copy)]
+pub struct Sizes {
+    pub outer: u64,
+    pub slices: u64,
+    pub inner: u64,
+    pub lanes: u64,
+}
+
+impl Sizes {
+    pub fn len(self) -> u64 {
+        self.outer * self.slices * self.inner
+    }
+
+    /// The fewest runs of `len` elements that make whole packs.
+    pub fn runs_to_align(self, len: u64) -> u64 {
+        self.lanes >> len.trailing_zeros().min(self.lanes.ilog2())
+    }
+
+    /// Whether contiguous slices start in the middle of packs.
+    pub fn has_ragged_rows(self) -> bool {
+        self.slices > 1 && !self.inner.is_multiple_of(self.lanes)
+    }
+}
+
+pub fn choose(layer: &Layer, backward: bool) -> Strategy {
+    let [outer, slices, inner] = [layer.outer, layer.slices, layer.inner].map(|size| size as u64);
+    let lanes = 16 / layer.dtype().size() as u64;
+    let sizes = Sizes { outer, slices, inner, lanes };
+    let short_limit =
+        lanes * if sizes.has_ragged_rows() { SHORT_RAGGED_PACKS } else { SHORT_PACKS };
+    let row_packs = inner.div_ceil(lanes) + u64::from(sizes.has_ragged_rows());
+    if outer > 1
+        || row_packs > u64::from(max_row_threads(lanes as usize, backward)) * ROW_PACKS as u64
+    {
+        Strategy::Tiles(Tiles::new(sizes, backward))
+    } else if (1..=short_limit).contains(&inner) {
+        Strategy::ShortRows(short_rows(sizes))
+    } else {
+        Strategy::Rows(rows(sizes, row_packs))
+    }
+}
+
+fn rows(sizes: Sizes, row_packs: u64) -> RowGeometry {
+    let needed = row_packs.div_ceil(ROW_PACKS as u64).max(SMALLEST_TEAM);
+    let team =
+        if needed < WARP { needed.next_power_of_two() } else { needed.next_multiple_of(WARP) };
+    RowGeometry {
+        rows: sizes.slices,
+        len: sizes.inner as u32,
+        team: Divisor::new(team as u32),
+        rows_per_block: (THREADS / team).max(1) as u32,
+    }
+}
+
+fn short_rows(sizes: Sizes) -> ShortRowGeometry {
+    let capacity = THREADS * ROW_PACKS as u64 * sizes.lanes;
+    let unit = sizes.runs_to_align(sizes.inner);
+    let rows_per_block = (capacity / sizes.inner).min(MAX_TILE_SLICES.into()) / unit * unit;
+    let segments = segments(rows_per_block, sizes.inner, 1);
+    ShortRowGeometry { rows: sizes.slices, rows_per_block: rows_per_block as u32, segments }
+}
+
+/// For `depth` rows of `slices` slices that are each `inner` values wide.
+pub fn segments(slices: u64, inner: u64, depth: u64) -> Segments {
+    let count = depth * inner;
+    let team: u32 = 1 << (THREADS / slices).clamp(1, count).ilog2();
+    Segments {
+        period: Divisor::new((slices * inner) as u32),
+        inner: Divisor::new(inner as u32),
+        count: count as u32,
+        team: Divisor::new(team),
+    }
+}

@@ -1,0 +1,288 @@
+//! Cuts a layer into tiles and the tiles into blocks' jobs, and puts those in order.
+//!
+//! A tile too large for one block is visited twice: some blocks sum it, and later ones apply the
+//! result. Both are in one launch, close enough together for the second read to come from the L2
+//! cache. An applying block waits until its tile is summed. That cannot deadlock, because all the
+//! summing blocks come before it and a GPU starts blocks in order. NVIDIA does not promise that
+//! order, but its own single-pass scan in CUB rests on it too.
+
+use std::ops::RangeInclusive;
+
+use fusedstep_kernels::abi::{MAX_TILE_SLICES, Role, TileGeometry, TileJob, tile_packs};
+
+use super::strategy::{Sizes, THREADS, WARP, segments};
+
+// The timings here are of `f32` on an H100.
+
+/// A tile is one cache line wide where it can be: narrow tiles are small, and stay cached.
+const LINE_PACKS: u64 = 8;
+/// What a full applying block reads.
+const BLOCK_KIB: u64 = 32;
+/// Smaller tiles are taken side by side, up to this size.
+const PANEL_KIB: u64 = 1024;
+/// What the L2 cache keeps between two reads, of the H100's 50 MB. Streaming the rest takes the
+/// backward pass on 16 rows of 2²² from 401 to 385 µs.
+const CACHED_KIB: u64 = 18 * 1024;
+/// How far summing runs ahead of applying, beyond one panel, in applying blocks. Less makes those
+/// wait, and more overflows the cache: 8192 × 8192 forward takes 227, 221 and 234 µs at 256, 384
+/// and 512.
+const COLUMN_LAG: u64 = 384;
+/// Wrapped tiles are larger, and leave less of the cache.
+const WRAPPED_LAG: u64 = 256;
+/// A summing block pays for a reduction and a fence, so it takes at least twice the rows.
+const LEAST_ROUNDS: u64 = 2;
+/// One block adds up a tile's partial sums while the others wait, so they are kept to about this.
+const PARTIAL_SUMS: u64 = 32_768;
+/// The limit on a tile's summing blocks stays in this range, to keep the GPU busy.
+const SUMMING_BLOCKS: RangeInclusive<u64> = 128..=4096;
+
+/// A layer as tiles. Each is a matrix, of which a block covers `width` columns and `height` rows
+/// with one pack a thread.
+#[derive(Clone, Copy)]
+pub struct Tiles {
+    sizes: Sizes,
+    packs: u64,
+    shape: Shape,
+    tile_slices: u64,
+    /// The columns that a block covers of each slice.
+    slice_width: u64,
+    width: u64,
+    height: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Shape {
+    /// The tile is contiguous, and wraps at a block's width.
+    Wrapped,
+    /// The tile is some columns of the layer, from its top to its bottom.
+    Columns,
+}
+
+impl Tiles {
+    pub fn new(sizes: Sizes, backward: bool) -> Self {
+        let Sizes { outer, slices, inner, lanes } = sizes;
+        let (packs, period, block_len) =
+            (tile_packs(backward) as u64, slices * inner, THREADS * lanes);
+        let wrapped = |tile_slices, slice_width, width| Self {
+            sizes,
+            packs,
+            shape: Shape::Wrapped,
+            tile_slices,
+            slice_width,
+            width,
+            height: 1,
+        };
+        let narrowest = lanes * LINE_PACKS;
+        if outer == 1 {
+            wrapped(1, block_len, block_len)
+        } else if period <= narrowest || (period <= THREADS && !period.is_multiple_of(narrowest)) {
+            // One tile, at a width that keeps each lane on one slice.
+            let unit = period * sizes.runs_to_align(period);
+            wrapped(slices, inner, block_len / unit * unit)
+        } else {
+            Self::columns(sizes, packs)
+        }
+    }
+
+    fn columns(sizes: Sizes, packs: u64) -> Self {
+        let Sizes { outer, slices, inner, lanes } = sizes;
+        let pitch = slices * inner;
+        let ragged_pitch = !pitch.is_multiple_of(lanes);
+        // Narrow, unless ragged edges or wide slices would waste lanes, or few rows waste threads.
+        let wanted = [
+            if ragged_pitch { WARP } else { LINE_PACKS },
+            (4 * inner).div_ceil(lanes).next_power_of_two(),
+            THREADS / outer.div_ceil(packs).next_power_of_two(),
+        ];
+        // A thread's rows must be whole packs apart, and no row needs more threads than it has packs.
+        let row_packs = pitch.div_ceil(lanes) + u64::from(ragged_pitch);
+        let most = (THREADS / sizes.runs_to_align(pitch)).min(row_packs.next_power_of_two());
+        let row_threads = wanted.into_iter().fold(1, u64::max).min(most);
+        let (height, capacity) = (THREADS / row_threads, row_threads * lanes);
+
+        // Tiles that start mid-pack touch one pack more.
+        let max_slices = if outer <= height * packs { MAX_TILE_SLICES.into() } else { THREADS };
+        let unit = sizes.runs_to_align(inner);
+        let aligned_slices =
+            if ragged_pitch { 0 } else { (capacity / inner).min(max_slices) / unit * unit };
+        let ragged_slices = ((capacity - lanes) / inner).min(max_slices);
+        let (tile_slices, slice_width) = match (aligned_slices, ragged_slices) {
+            (0, 0) => {
+                let usable = if unit == 1 { capacity } else { capacity - lanes };
+                (1, inner.div_ceil(inner.div_ceil(usable)).next_multiple_of(lanes))
+            }
+            // Evenly, so that the last tile's blocks are not nearly empty.
+            (0, most) => (slices.div_ceil(slices.div_ceil(most)), inner),
+            (most, _) => {
+                (slices.div_ceil(slices.div_ceil(most)).next_multiple_of(unit).min(slices), inner)
+            }
+        };
+        Self {
+            sizes,
+            packs,
+            shape: Shape::Columns,
+            tile_slices,
+            slice_width,
+            width: tile_slices * slice_width,
+            height,
+        }
+    }
+
+    pub fn count(&self) -> u64 {
+        self.sizes.slices.div_ceil(self.tile_slices)
+    }
+
+    fn pitch(&self) -> u64 {
+        if self.shape == Shape::Wrapped { self.width } else { self.sizes.slices * self.sizes.inner }
+    }
+
+    /// The elements in a wrapped tile.
+    fn wrapped_len(&self) -> u64 {
+        self.sizes.outer * self.tile_slices * self.sizes.inner
+    }
+
+    /// The most rows in a tile.
+    fn rows(&self) -> u64 {
+        if self.shape == Shape::Columns {
+            return self.sizes.outer;
+        }
+        let ragged = self.sizes.outer == 1 && self.sizes.has_ragged_rows();
+        (self.wrapped_len() + if ragged { self.sizes.lanes - 1 } else { 0 }).div_ceil(self.width)
+    }
+
+    /// The blocks side by side across a tile: several only for one wide slice.
+    fn blocks_across(&self) -> u64 {
+        if self.shape == Shape::Wrapped { 1 } else { self.sizes.inner.div_ceil(self.slice_width) }
+    }
+
+    /// The rows that a block of this role takes.
+    fn rows_of(&self, role: Role) -> u64 {
+        let in_registers = self.height * self.packs;
+        if role == Role::Apply {
+            return in_registers;
+        }
+        let max_parts =
+            (PARTIAL_SUMS / self.tile_slices).clamp(*SUMMING_BLOCKS.start(), *SUMMING_BLOCKS.end());
+        let rounds =
+            self.rows().div_ceil(in_registers).div_ceil(max_parts.div_ceil(self.blocks_across()));
+        in_registers * rounds.max(LEAST_ROUNDS)
+    }
+
+    /// A tile's blocks of one role.
+    fn blocks_of(&self, role: Role) -> u64 {
+        self.rows().div_ceil(self.rows_of(role)) * self.blocks_across()
+    }
+
+    pub fn is_split(&self) -> bool {
+        self.blocks_of(Role::Apply) > 1
+    }
+
+    pub fn blocks(&self) -> u64 {
+        let summing = if self.is_split() { self.blocks_of(Role::Sum) } else { 0 };
+        self.count().saturating_mul(summing + self.blocks_of(Role::Apply))
+    }
+
+    /// The sums in the scratch of a split layer.
+    pub fn scratch_len(&self) -> u64 {
+        self.count() * (self.blocks_of(Role::Sum) + 1) * self.tile_slices
+    }
+
+    pub fn geometry(&self, first_counter: u32, first_partial: u64) -> TileGeometry {
+        let Self { tile_slices, slice_width, width, height, .. } = *self;
+        TileGeometry {
+            pitch: self.pitch(),
+            tile_slices: tile_slices as u32,
+            width: width as u32,
+            height_log2: height.ilog2(),
+            row_threads_log2: (THREADS / height).ilog2(),
+            segments: segments(
+                tile_slices,
+                slice_width,
+                height * width / (tile_slices * slice_width),
+            ),
+            final_segments: segments(tile_slices, 1, (THREADS / tile_slices).max(1)),
+            summing_blocks: self.blocks_of(Role::Sum) as u32,
+            applying_blocks: self.blocks_of(Role::Apply) as u32,
+            first_counter,
+            first_partial,
+        }
+    }
+
+    fn job(&self, layer: u32, role: Role, block_rows: u64, tile: u64, part: u64) -> TileJob {
+        let Sizes { slices, inner, lanes, .. } = self.sizes;
+        let slices = self.tile_slices.min(slices - tile * self.tile_slices);
+        let origin = tile * self.tile_slices * inner;
+        let (top, left) =
+            (part / self.blocks_across() * block_rows, part % self.blocks_across() * self.width);
+        // A wrapped tile's matrix starts with the pack that holds its first element.
+        let (head, end, columns) = match self.shape {
+            Shape::Wrapped => (origin % lanes, origin + self.wrapped_len(), self.width),
+            Shape::Columns => (0, self.sizes.len(), self.width.min(slices * inner - left)),
+        };
+        let start = origin - head + top * self.pitch() + left;
+        let rows = end.saturating_sub(start).div_ceil(self.pitch()).min(block_rows);
+        let last_row_len = end.saturating_sub(start + rows.saturating_sub(1) * self.pitch());
+        TileJob {
+            start,
+            layer,
+            tile: tile as u32,
+            part: part as u32,
+            rows: rows as u32,
+            last_row_len: last_row_len.min(u16::MAX.into()) as u16,
+            columns: columns as u16,
+            slices: slices as u16,
+            head: if top == 0 { head as u8 } else { 0 },
+            role,
+        }
+    }
+
+    /// The jobs of one role. A panel's tiles go side by side, so that neighbouring blocks read
+    /// neighbouring memory.
+    fn sweep(self, layer: u32, role: Role) -> impl Iterator<Item = TileJob> {
+        let (block_rows, parts, panel_tiles) =
+            (self.rows_of(role), self.blocks_of(role), self.panel_tiles());
+        let block_kib = BLOCK_KIB * block_rows / self.rows_of(Role::Apply);
+        let backwards = role == Role::Apply && self.is_split();
+        (0..self.count().div_ceil(panel_tiles)).flat_map(move |panel| {
+            let tiles = panel_tiles.min(self.count() - panel * panel_tiles);
+            (0..tiles * parts).map(move |index| {
+                // The end of a panel is what the cache is likeliest to have kept.
+                let index = if backwards { tiles * parts - 1 - index } else { index };
+                let uncached =
+                    role == Role::Sum && (tiles * parts - index) * block_kib > CACHED_KIB;
+                let role = if uncached { Role::SumUncached } else { role };
+                let tile = panel * panel_tiles + index % tiles;
+                self.job(layer, role, block_rows, tile, index / tiles)
+            })
+        })
+    }
+
+    fn panel_tiles(&self) -> u64 {
+        let tile_kib = BLOCK_KIB * self.blocks_of(Role::Apply);
+        // Ragged tiles share cache lines with their neighbours, so they need the room of two.
+        let is_ragged = !self.pitch().is_multiple_of(self.sizes.lanes);
+        if self.shape == Shape::Columns && tile_kib << u32::from(is_ragged) > CACHED_KIB {
+            // The cache is no help, so read whole rows, which memory serves fastest.
+            return self.count();
+        }
+        (PANEL_KIB / tile_kib).clamp(1, self.count())
+    }
+
+    /// Appends every block's job, in the order of launch.
+    pub fn schedule(&self, layer: u32, jobs: &mut Vec<TileJob>) {
+        let applying = self.sweep(layer, Role::Apply);
+        if !self.is_split() {
+            return jobs.extend(applying);
+        }
+        let (sums, applies) = (self.blocks_of(Role::Sum), self.blocks_of(Role::Apply));
+        let lag = if self.shape == Shape::Wrapped { WRAPPED_LAG } else { COLUMN_LAG };
+        let lead = self.panel_tiles() * sums + lag * sums / applies;
+        let (mut summing, mut summed) = (self.sweep(layer, Role::Sum), 0);
+        for (applied, job) in (0_u64..).zip(applying) {
+            let due = (applied * sums).div_ceil(applies) + lead;
+            jobs.extend(summing.by_ref().take((due - summed) as usize));
+            jobs.push(job);
+            summed = due;
+        }
+    }
+}

@@ -1,0 +1,281 @@
+//! Arguments of weight norm. The host turns a shape into one of three geometries, and each has its
+//! own kernels.
+//!
+//! Beyond the launch contract: a launch has exactly the blocks that its layers' geometries count,
+//! each geometry and job was derived from its layer's shape, and all tensors of a layer but the norms have
+//! one format, which the kernel takes.
+
+use super::{Column, Operand, Ptr};
+
+/// Threads in a block of the tile kernels.
+pub const TILE_THREADS: u32 = 256;
+/// The most slices in a tile.
+pub const MAX_TILE_SLICES: u32 = 6 * TILE_THREADS;
+/// The 16-byte packs of each input that a thread of a row or short-row kernel holds.
+pub const ROW_PACKS: usize = 4;
+
+/// The most threads in a block of a row kernel. The forward one for `f32` is lean enough for two
+/// smaller blocks to fit at once.
+pub const fn max_row_threads(lanes: usize, backward: bool) -> u32 {
+    if lanes == 4 && !backward { 768 } else { 1024 }
+}
+
+/// The packs of each input that a thread of a tile kernel holds: 32 registers either way.
+pub const fn tile_packs(backward: bool) -> usize {
+    if backward { 4 } else { 8 }
+}
+
+/// One layer's tensors, or a column for each of them.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct WeightTensors<T> {
+    /// The direction.
+    pub v: T,
+    /// Read going backward.
+    pub dw: T,
+    /// Receives `w` or `dv`, if present.
+    pub out: T,
+    /// `g`. If absent, it counts as zeros.
+    pub gain: T,
+    /// Written going forward, if present, and read going backward.
+    pub norms: T,
+    /// Receives the norms going forward, if present, and `dg` going backward.
+    pub gain_out: T,
+}
+
+impl<T> WeightTensors<T> {
+    /// Applies `convert` to each.
+    #[inline(always)]
+    pub fn map<U>(self, convert: impl Fn(T) -> U) -> WeightTensors<U> {
+        WeightTensors {
+            v: convert(self.v),
+            dw: convert(self.dw),
+            out: convert(self.out),
+            gain: convert(self.gain),
+            norms: convert(self.norms),
+            gain_out: convert(self.gain_out),
+        }
+    }
+}
+
+/// One of several layers in a launch.
+#[derive(Clone, Copy, Debug)]
+#[repr(C, align(16))]
+#[allow(missing_docs)]
+pub struct Member<Geometry> {
+    pub geometry: Geometry,
+    pub first_block: u32,
+    /// Its index in every column.
+    pub layer: u32,
+}
+
+/// The layers of a launch.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Members<Geometry> {
+    /// An index into `members` for each block.
+    pub member_of: Ptr<u32>,
+    pub members: Ptr<Member<Geometry>>,
+}
+
+/// A launch's first layer, again. Its blocks find it in constant memory, and so wait for no table.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct FirstLayer<Geometry> {
+    pub geometry: Geometry,
+    pub tensors: WeightTensors<Operand>,
+    pub blocks: u32,
+}
+
+/// The layers of a launch of rows.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct RowWork {
+    pub first: FirstLayer<RowGeometry>,
+    pub all: Members<RowGeometry>,
+}
+
+/// The layers of a launch of tiles.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct TileWork {
+    /// Used by split tiles.
+    pub first: FirstLayer<TileGeometry>,
+    /// One for each block.
+    pub jobs: Ptr<TileJob>,
+    /// One for each layer that has jobs, at its index.
+    pub geometries: Ptr<TileGeometry>,
+    /// Scratch for split tiles. Sums in `f32` take two to an element.
+    pub partials: Ptr<f64>,
+    /// One for each split tile. They are zero before the launch, which leaves them so.
+    pub counters: Ptr<u32>,
+}
+
+/// The argument of every weight-norm kernel.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct WeightNormArgs<Work> {
+    pub work: Work,
+    pub columns: WeightTensors<Column>,
+    pub epsilon: f64,
+}
+
+/// For rows that teams hold.
+pub type RowArgs = WeightNormArgs<RowWork>;
+/// For short rows.
+pub type ShortRowArgs = WeightNormArgs<Members<ShortRowGeometry>>;
+/// For whole and split tiles.
+pub type TileArgs = WeightNormArgs<TileWork>;
+
+/// Division by multiplication, exact while the dividend times the divisor is below 2³¹.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Divisor {
+    /// The divisor, at least 1.
+    pub value: u32,
+    reciprocal: u32,
+}
+
+impl Divisor {
+    /// A divisor of at least 1.
+    pub const fn new(value: u32) -> Self {
+        Self { value, reciprocal: (1 << 31) / value + 1 }
+    }
+
+    /// The quotient and the remainder.
+    #[inline(always)]
+    pub fn divide(self, dividend: u32) -> (u32, u32) {
+        let quotient = crate::device::math::mul_hi(2 * dividend, self.reciprocal);
+        (quotient, dividend - quotient * self.value)
+    }
+}
+
+/// Contiguous rows, each held in the registers of one team of threads. A block may have any whole
+/// warps, up to [`max_row_threads`], that hold its rows' teams.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct RowGeometry {
+    pub rows: u64,
+    pub len: u32,
+    /// A power of two below 32, or a multiple of 32.
+    pub team: Divisor,
+    pub rows_per_block: u32,
+}
+
+/// Which values in shared memory add up to each slice. Seen as a matrix of `period` columns, each
+/// slice has `inner` neighbouring columns, and `count` values in all.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct Segments {
+    pub period: Divisor,
+    pub inner: Divisor,
+    pub count: u32,
+    /// The threads that sum one slice: a power of two, above 32 only if all slices fit at once.
+    pub team: Divisor,
+}
+
+/// Contiguous rows too short or ragged for teams: a block holds many, and sums them in shared memory.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct ShortRowGeometry {
+    pub rows: u64,
+    /// They make whole packs.
+    pub rows_per_block: u32,
+    /// `inner` is a row's length.
+    pub segments: Segments,
+}
+
+/// Any other shape, as tiles of neighbouring slices.
+///
+/// A tile is a matrix whose rows are `pitch` elements apart. A block covers `width` of its columns
+/// and `height` of its rows with one pack a thread, so each lane stays on one column.
+#[derive(Clone, Copy, Debug)]
+#[repr(C, align(16))]
+pub struct TileGeometry {
+    /// `height·pitch` is a whole number of packs.
+    pub pitch: u64,
+    /// Of the threads on one row.
+    pub row_threads_log2: u32,
+    /// Of `height`: the block's threads, divided by those.
+    pub height_log2: u32,
+    /// The columns that a block covers.
+    pub width: u32,
+    /// The slices in a full tile: at most [`TILE_THREADS`] if it is split.
+    pub tile_slices: u32,
+    /// Sums a block's `height × width` values.
+    pub segments: Segments,
+    /// Sums a split tile's partial results.
+    pub final_segments: Segments,
+    /// The blocks that sum each split tile.
+    pub summing_blocks: u32,
+    /// The blocks that apply it, all of which come after those.
+    pub applying_blocks: u32,
+    /// The layer's first counter.
+    pub first_counter: u32,
+    /// Where the layer's scratch starts. A tile has a row of `tile_slices` sums for each summing
+    /// block, and then one of totals.
+    pub first_partial: u64,
+}
+
+/// What a block does with its part of a split tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Role {
+    /// Sums it, and leaves it in the cache.
+    Sum,
+    /// Sums a part that would not stay cached, without pushing out those that will.
+    SumUncached,
+    /// Applies the tile's totals.
+    Apply,
+}
+
+/// One block's part of a tile. The host works these out: doing so in every thread took longer
+/// than moving the data.
+#[derive(Clone, Copy, Debug)]
+#[repr(C, align(16))]
+pub struct TileJob {
+    /// The element at the part's top left.
+    pub start: u64,
+    /// The layer's index in every column.
+    pub layer: u32,
+    /// The tile's number in the layer.
+    pub tile: u32,
+    /// The part's number among the tile's blocks of this role.
+    pub part: u32,
+    /// Its rows. Only a summing block has more than its registers hold.
+    pub rows: u32,
+    /// How many elements from the start of its last row may be read. It saturates.
+    pub last_row_len: u16,
+    /// Its columns, up to `width`.
+    pub columns: u16,
+    /// The tile's slices.
+    pub slices: u16,
+    /// The lanes of its first pack that belong to the slice before.
+    pub head: u8,
+    /// What to do with it.
+    pub role: Role,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_divisor_is_exact_over_a_block_of_elements() {
+        for value in (1..=8192).step_by(37).chain([2, 1024, 8191, 8192]) {
+            for dividend in 0..8200 {
+                assert_eq!(
+                    Divisor::new(value).divide(dividend),
+                    (dividend / value, dividend % value)
+                );
+            }
+        }
+    }
+}

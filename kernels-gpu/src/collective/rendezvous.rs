@@ -1,0 +1,72 @@
+//! Passes results from earlier blocks of a launch to later ones.
+
+use super::reduce::SHARED_BYTES;
+use crate::abi::Ptr;
+use crate::device::{counter, shared, thread};
+
+/// Some blocks [`arrive`](Self::arrive), the last of them [`open`](Self::open)s, and then
+/// later blocks [`wait`](Self::wait). Each call counts once, and the last returns the counter to 0.
+///
+/// Every thread of a block makes each call, and the launch has [`SHARED_BYTES`].
+#[derive(Clone, Copy)]
+pub struct Rendezvous {
+    pub counter: Ptr<u32>,
+    pub arrivals: u32,
+    pub waiters: u32,
+}
+
+impl Rendezvous {
+    /// Where thread 0 tells the others: in the reductions' area, which is idle between its barriers.
+    const ANSWER: u32 = SHARED_BYTES - 4;
+
+    /// Publishes the block's writes. In the last block to arrive, it returns true, and all the
+    /// others' writes are visible.
+    ///
+    /// # Safety
+    /// The counter is live, and is used only as the type describes.
+    #[inline(always)]
+    pub unsafe fn arrive(self) -> bool {
+        // SAFETY: the caller's conditions, and barriers lie on both sides of the shared word's write.
+        unsafe {
+            thread::sync_threads();
+            if thread::thread_idx_x() == 0 {
+                let earlier =
+                    counter::advance_in_order(self.counter.address(), self.arrivals + self.waiters);
+                shared::store(Self::ANSWER, u32::from(earlier == self.arrivals - 1));
+            }
+            thread::sync_threads();
+            shared::load(Self::ANSWER) != 0
+        }
+    }
+
+    /// Publishes the last block's writes, and lets the waiting blocks go on.
+    ///
+    /// # Safety
+    /// As for [`Self::arrive`], which returned true.
+    #[inline(always)]
+    pub unsafe fn open(self) {
+        // SAFETY: the caller's conditions.
+        unsafe {
+            thread::sync_threads();
+            if thread::thread_idx_x() == 0 {
+                counter::advance_in_order(self.counter.address(), self.arrivals + self.waiters);
+            }
+        }
+    }
+
+    /// Returns once what was published before [`Self::open`] is visible.
+    ///
+    /// # Safety
+    /// As for [`Self::arrive`], and all the arriving blocks have lower numbers than this one.
+    #[inline(always)]
+    pub unsafe fn wait(self) {
+        // SAFETY: the caller's conditions. The counter wraps only after every waiter has passed.
+        unsafe {
+            if thread::thread_idx_x() == 0 {
+                counter::wait_above(self.counter.address(), self.arrivals);
+                counter::advance(self.counter.address(), self.arrivals + self.waiters);
+            }
+            thread::sync_threads();
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Shared memory, where a block turns its threads' sums into each slice's factors.
+
+use core::marker::PhantomData;
+
+use super::layer::Layer;
+use crate::abi::{MAX_TILE_SLICES, Segments, TILE_THREADS};
+use crate::collective::pack::Pack;
+use crate::collective::reduce::{self, load_shared, store_shared};
+use crate::device::{WARP_SIZE, thread};
+use crate::rules::weight_norm::Factors;
+use crate::rules::{Real, Stored};
+
+const SLICES_PER_THREAD: usize = (MAX_TILE_SLICES / TILE_THREADS) as usize;
+
+/// A gap after every 32 values, so that lanes a power of two apart use different banks.
+const fn padded(index: u32) -> u32 {
+    index + index / WARP_SIZE
+}
+
+/// Where each area starts, in values. The two of factors first hold the gains and saved norms.
+const SCALES: u32 = reduce::SHARED_BYTES / 4;
+const PROJECTIONS: u32 = SCALES + padded(MAX_TILE_SLICES);
+
+const fn sums_start(backward: bool) -> u32 {
+    PROJECTIONS + if backward { padded(MAX_TILE_SLICES) } else { 0 }
+}
+
+/// Shared memory for a block whose threads each post `sums` sums.
+pub const fn shared_bytes<R>(sums: usize, backward: bool) -> u32 {
+    (sums_start(backward) + padded(TILE_THREADS * sums as u32)) * size_of::<R>() as u32
+}
+
+/// The board of one block. Every method needs the launch to have [`shared_bytes`].
+pub struct Board<R, const BACKWARD: bool>(PhantomData<R>);
+
+impl<R: Real, const BACKWARD: bool> Board<R, BACKWARD> {
+    /// Posts the gains and saved norms of the block's `count` slices, from `first` on.
+    ///
+    /// # Safety
+    /// The contract holds, the layer has those slices, and no thread has used the factors yet.
+    #[inline(always)]
+    pub unsafe fn post_inputs<S: Stored<Real = R>, const N: usize>(
+        layer: &Layer<S, N, BACKWARD>,
+        first: u64,
+        count: u32,
+    ) {
+        let slice_of = |turn: usize| thread::thread_idx_x() + turn as u32 * TILE_THREADS;
+        let mut inputs = [[Pack::ZERO; 2]; SLICES_PER_THREAD];
+        for turn in 0..SLICES_PER_THREAD {
+            if slice_of(turn) < count {
+                // SAFETY: the caller's conditions.
+                inputs[turn] = unsafe { layer.load_slice(first + u64::from(slice_of(turn))) };
+            }
+        }
+        for turn in 0..SLICES_PER_THREAD {
+            if slice_of(turn) < count {
+                let [scale, projection] = Layer::<S, N, BACKWARD>::decode_slice(inputs[turn]);
+                // SAFETY: the caller's conditions, and this thread alone has the slice.
+                unsafe { Self::set_factors(slice_of(turn), Factors { scale, projection }) };
+            }
+        }
+    }
+
+    /// # Safety
+    /// No other thread uses `position` between the last barrier and the next.
+    #[inline(always)]
+    pub unsafe fn post_sum(position: u32, sum: R) {
+        // SAFETY: the caller's conditions.
+        unsafe { store_shared(sums_start(BACKWARD) + padded(position), sum) }
+    }
+
+    /// Waits for all sums to be posted, then gives each of `count` slices' totals to one thread.
+    ///
+    /// # Safety
+    /// Every thread makes this call, and the positions of those slices have been posted.
+    #[inline(always)]
+    pub unsafe fn total(segments: &Segments, count: u32, mut take: impl FnMut(u32, R)) {
+        let (segments, team) = (*segments, segments.team.value);
+        let (slot, rank) = segments.team.divide(thread::thread_idx_x());
+        // SAFETY: the caller's conditions. The loop's bounds are the same in every thread, and a
+        // team of several warps goes round it once.
+        unsafe {
+            thread::sync_threads();
+            let mut first = 0;
+            while first < count {
+                let (slice, mut sum) = (first + slot, R::ZERO);
+                let mut value = if slice < count { rank } else { segments.count };
+                while value < segments.count {
+                    let (row, column) = segments.inner.divide(value);
+                    let position =
+                        row * segments.period.value + slice * segments.inner.value + column;
+                    sum = sum + load_shared(sums_start(BACKWARD) + padded(position));
+                    value += team;
+                }
+                let total = reduce::team_sum(sum, team, slot);
+                if slice < count && rank == 0 {
+                    take(slice, total);
+                }
+                first += segments.team.divide(TILE_THREADS).0;
+            }
+        }
+    }
+
+    /// Replaces a slice's posted inputs with its factors. See [`Layer::settle`].
+    ///
+    /// # Safety
+    /// As for that. The inputs were posted by this thread or before a barrier, and no other thread
+    /// uses the slice until the next.
+    #[inline(always)]
+    pub unsafe fn settle<S: Stored<Real = R>, const N: usize>(
+        layer: &Layer<S, N, BACKWARD>,
+        slice: u32,
+        total: R,
+        publish: Option<u64>,
+    ) {
+        // SAFETY: the caller's conditions.
+        unsafe {
+            let Factors { scale: gain, projection: norm } = Self::factors(slice);
+            Self::set_factors(slice, layer.settle(total, [gain, norm], publish));
+        }
+    }
+
+    /// # Safety
+    /// They were set by this thread, or before the last barrier.
+    #[inline(always)]
+    pub unsafe fn factors(slice: u32) -> Factors<R> {
+        // SAFETY: the caller's condition.
+        unsafe {
+            let projection =
+                if BACKWARD { load_shared(PROJECTIONS + padded(slice)) } else { R::ZERO };
+            Factors { scale: load_shared(SCALES + padded(slice)), projection }
+        }
+    }
+
+    /// # Safety
+    /// No other thread uses the slice between the last barrier and the next.
+    #[inline(always)]
+    unsafe fn set_factors(slice: u32, factors: Factors<R>) {
+        // SAFETY: the caller's condition.
+        unsafe {
+            store_shared(SCALES + padded(slice), factors.scale);
+            if BACKWARD {
+                store_shared(PROJECTIONS + padded(slice), factors.projection);
+            }
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! Weight norm. Every kernel sums each slice, settles its factors and applies them; they differ in
+//! how threads lie over the slices.
+//!
+//! | Kernel | For | Reads |
+//! | --- | --- | --- |
+//! | [`rows`] | contiguous slices that fit in a block's registers | once |
+//! | [`short_rows`] | contiguous slices of a few elements, or ragged | once |
+//! | [`whole_tiles`] | columns and middle axes whose slices fit in a block | once |
+//! | [`split_tiles`] | longer ones, and long rows | twice, again from the L2 cache |
+//!
+//! `S` is the storage type, and `N` its elements in 16 bytes.
+
+mod board;
+mod layer;
+mod rows;
+mod tiles;
+
+pub use board::shared_bytes;
+pub use rows::{rows, short_rows};
+pub use tiles::{split_tiles, whole_tiles};

@@ -1,0 +1,292 @@
+//! Columns, middle axes and long rows. See [`TileGeometry`] and [`TileJob`].
+
+use core::ops::Range;
+
+use super::board::Board;
+use super::layer::{Held, Layer};
+use crate::abi::{MAX_TILE_SLICES, Ptr, Role, TILE_THREADS, TileArgs, TileGeometry, TileJob};
+use crate::collective::reduce;
+use crate::collective::rendezvous::Rendezvous;
+use crate::collective::strip::{Ends, Strip};
+use crate::device::{Reuse, global, thread};
+use crate::rules::weight_norm::Pass;
+use crate::rules::{Real, Stored};
+
+/// A block's part of a tile, as one thread sees it.
+struct Part<'a, S, const N: usize, const PACKS: usize, const BACKWARD: bool> {
+    layer: Layer<'a, S, N, BACKWARD>,
+    geometry: &'a TileGeometry,
+    job: TileJob,
+    /// The thread's first row among the part's.
+    row: u32,
+    /// The part's column of its first lane: below 0 where a ragged row starts mid-pack.
+    first_column: i32,
+}
+
+impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const BACKWARD: bool>
+    Part<'a, S, N, PACKS, BACKWARD>
+{
+    /// # Safety
+    /// The contract holds for `args`, and `job` is this block's.
+    #[inline(always)]
+    unsafe fn in_table(args: &'a TileArgs, job: TileJob) -> Self {
+        // SAFETY: the contract gives each job's layer a geometry and tensors.
+        unsafe {
+            Self::new(Layer::in_table(args, job.layer), args.work.geometries.borrow(job.layer), job)
+        }
+    }
+
+    #[inline(always)]
+    fn new(layer: Layer<'a, S, N, BACKWARD>, geometry: &'a TileGeometry, job: TileJob) -> Self {
+        let row = thread::thread_idx_x() >> geometry.row_threads_log2;
+        let pack = thread::thread_idx_x() - (row << geometry.row_threads_log2);
+        let phase =
+            (job.start as u32).wrapping_add(row.wrapping_mul(geometry.pitch as u32)) % N as u32;
+        Self { layer, geometry, job, row, first_column: (pack * N as u32) as i32 - phase as i32 }
+    }
+
+    #[inline(always)]
+    fn first_slice(&self) -> u64 {
+        u64::from(self.job.tile) * u64::from(self.geometry.tile_slices)
+    }
+
+    /// The lanes of each pack that lie in the part. The others belong to its neighbours.
+    #[inline(always)]
+    fn own_lanes(&self) -> Range<u32> {
+        let lane_of = |column: i32| (column - self.first_column).clamp(0, N as i32) as u32;
+        lane_of(0)..lane_of(self.job.columns.into())
+    }
+
+    /// The thread's packs among the rows from `top` on.
+    #[inline(always)]
+    fn strip(&self, top: u32) -> Strip<N, PACKS> {
+        let &TileGeometry { pitch, height_log2, .. } = self.geometry;
+        let row = top + self.row;
+        let first =
+            (self.job.start + u64::from(row) * pitch).wrapping_add_signed(self.first_column.into());
+        let mut ends = Ends { head: 0, whole_packs: 0, tail: 0 };
+        if row < self.job.rows && !self.own_lanes().is_empty() {
+            let rows_below = self.job.rows - 1 - row;
+            let left = i32::from(self.job.last_row_len) - self.first_column;
+            let is_cut = rows_below.trailing_zeros() >= height_log2 && left < N as i32;
+            ends.whole_packs = (rows_below >> height_log2) + u32::from(!is_cut);
+            ends.tail = if is_cut { left.max(0) as u32 } else { 0 };
+            ends.head = if row == 0 && self.first_column == 0 { self.job.head.into() } else { 0 };
+        }
+        Strip::new(first, pitch << height_log2, ends, self.layer.is_aligned())
+    }
+
+    /// Adds up the lanes' sums, and gives each slice's to one thread.
+    ///
+    /// # Safety
+    /// Every thread makes this call, before any other use of the board's sums.
+    #[inline(always)]
+    unsafe fn total(&self, sums: [R; N], take: impl FnMut(u32, R)) {
+        let width = self.geometry.width;
+        // SAFETY: the caller's conditions. The board has the block's `height × width` values, and
+        // each is one lane of one thread.
+        unsafe {
+            for lane in 0..N {
+                let column = (self.first_column + lane as i32) as u32;
+                if column < width {
+                    let sum = if column < self.job.columns.into() { sums[lane] } else { R::ZERO };
+                    Board::<R, BACKWARD>::post_sum(self.row * width + column, sum);
+                }
+            }
+            Board::<R, BACKWARD>::total(&self.geometry.segments, self.job.slices.into(), take);
+        }
+    }
+
+    /// The bound on the slices spares registers.
+    ///
+    /// # Safety
+    /// As for [`Board::post_inputs`].
+    #[inline(always)]
+    unsafe fn post_inputs(&self, most_slices: u32) {
+        // SAFETY: the caller's conditions, and these are the tile's slices.
+        unsafe {
+            Board::post_inputs(
+                &self.layer,
+                self.first_slice(),
+                most_slices.min(self.job.slices.into()),
+            )
+        }
+    }
+
+    /// # Safety
+    /// As for [`Board::settle`].
+    #[inline(always)]
+    unsafe fn settle(&self, slice: u32, total: R) {
+        let publish = (self.job.part == 0).then_some(self.first_slice() + u64::from(slice));
+        // SAFETY: the caller's conditions, and only a tile's first part publishes.
+        unsafe { Board::settle(&self.layer, slice, total, publish) }
+    }
+
+    /// Waits for the slices to be settled, and writes the results.
+    ///
+    /// # Safety
+    /// Every thread makes this call, with what it read of its first strip.
+    #[inline(always)]
+    unsafe fn apply(&self, held: &Held<N, PACKS>, strip: &Strip<N, PACKS>) {
+        let (segments, last_slice) = (self.geometry.segments, u32::from(self.job.slices) - 1);
+        // SAFETY: the caller's conditions. Blocks' own lanes do not overlap.
+        unsafe {
+            thread::sync_threads();
+            let slices: [_; N] = core::array::from_fn(|lane| {
+                let (_, column) =
+                    segments.period.divide((self.first_column + lane as i32).max(0) as u32);
+                segments.inner.divide(column).0.min(last_slice)
+            });
+            let fetch = |lane: usize| Board::<R, BACKWARD>::factors(slices[lane]);
+            if BACKWARD && N == 8 {
+                // Sixteen factors do not fit in registers beside the data.
+                self.layer.apply(held, strip, self.own_lanes(), |_, lane| fetch(lane));
+            } else {
+                let factors: [_; N] = core::array::from_fn(fetch);
+                self.layer.apply(held, strip, self.own_lanes(), |_, lane| factors[lane]);
+            }
+        }
+    }
+
+    /// Row `row` of a split tile's scratch.
+    #[inline(always)]
+    fn scratch(&self, args: &TileArgs, row: u32) -> Ptr<R> {
+        let rows_before =
+            self.job.tile as usize * (self.geometry.summing_blocks as usize + 1) + row as usize;
+        let of_layer = args.work.partials.at(self.geometry.first_partial as usize).cast::<R>();
+        of_layer.at(rows_before * self.geometry.tile_slices as usize)
+    }
+
+    #[inline(always)]
+    fn rendezvous(&self, args: &TileArgs) -> Rendezvous {
+        let counter = args.work.counters.at((self.geometry.first_counter + self.job.tile) as usize);
+        Rendezvous {
+            counter,
+            arrivals: self.geometry.summing_blocks,
+            waiters: self.geometry.applying_blocks,
+        }
+    }
+
+    /// Sums the part, or waits for its tile's totals and applies them.
+    ///
+    /// # Safety
+    /// The contract holds, and every thread of a split tile's block makes this call.
+    #[inline(always)]
+    unsafe fn run_split(&self, args: &TileArgs) {
+        // SAFETY: the caller's conditions, and a block's threads all have one role. A split tile
+        // has a thread for each slice, which posted its inputs.
+        unsafe {
+            if self.job.role != Role::Apply {
+                return self.sum(args);
+            }
+            let strip = self.strip(0);
+            let held = self.layer.load(&strip, Reuse::Never);
+            self.post_inputs(TILE_THREADS);
+            self.rendezvous(args).wait();
+            let slice = thread::thread_idx_x();
+            if slice < self.job.slices.into() {
+                self.settle(slice, self.scratch(args, self.geometry.summing_blocks).read(slice));
+            }
+            self.apply(&held, &strip);
+        }
+    }
+
+    /// Writes the part's sums. The last block to do so for a tile adds up all the parts, in order.
+    ///
+    /// # Safety
+    /// The contract holds, and every thread of a summing block makes this call.
+    #[inline(always)]
+    unsafe fn sum(&self, args: &TileArgs) {
+        /// The tile's other blocks are waiting, and the registers that held data are free.
+        const IN_FLIGHT: usize = 32;
+        let reuse = if self.job.role == Role::Sum { Reuse::Soon } else { Reuse::Never };
+        let (mut sums, mut top) = ([R::ZERO; N], 0);
+        // SAFETY: the caller's conditions. A part has its own row of the scratch. The rendezvous
+        // orders those writes before the reads, and has barriers between the uses of the board.
+        unsafe {
+            while top < self.job.rows {
+                self.layer.skim(&self.strip(top), reuse, into_lanes::<R, N, BACKWARD>(&mut sums));
+                top += (PACKS as u32) << self.geometry.height_log2;
+            }
+            self.total(sums, |slice, sum| self.scratch(args, self.job.part).write(slice, sum));
+            if !self.rendezvous(args).arrive() {
+                return;
+            }
+            let &TileGeometry { summing_blocks: parts, tile_slices, ref final_segments, .. } =
+                self.geometry;
+            let (rank, threads) = (thread::thread_idx_x(), final_segments.count * tile_slices);
+            if rank < threads && final_segments.period.divide(rank).1 < self.job.slices.into() {
+                let all = 0..parts * tile_slices;
+                let share = reduce::strided::<R, IN_FLIGHT>(
+                    self.scratch(args, 0),
+                    all,
+                    rank,
+                    threads,
+                    |a, b| a + b,
+                );
+                Board::<R, BACKWARD>::post_sum(rank, share);
+            }
+            Board::<R, BACKWARD>::total(final_segments, self.job.slices.into(), |slice, total| {
+                self.scratch(args, parts).write(slice, total);
+            });
+            self.rendezvous(args).open();
+        }
+    }
+}
+
+/// Adds each element to its lane's sum.
+#[inline(always)]
+fn into_lanes<R: Real, const N: usize, const BACKWARD: bool>(
+    sums: &mut [R; N],
+) -> impl FnMut(u32, usize, R, R) {
+    |_, lane, v, dw| sums[lane] = Pass::<BACKWARD>::absorb(sums[lane], v, dw)
+}
+
+/// Tiles that fit in a block's registers.
+#[inline(always)]
+pub unsafe fn whole_tiles<S: Stored, const N: usize, const PACKS: usize, const BACKWARD: bool>(
+    args: &TileArgs,
+) {
+    let mut sums = [S::Real::ZERO; N];
+    // SAFETY: the contract. Every thread makes every call, and `total` gives a slice to one.
+    unsafe {
+        let part = Part::<S, N, PACKS, BACKWARD>::in_table(args, block_job(args));
+        let (strip, absorb) = (part.strip(0), into_lanes::<_, N, BACKWARD>(&mut sums));
+        let (held, ()) =
+            part.layer.scan(&strip, Reuse::Never, || part.post_inputs(MAX_TILE_SLICES), absorb);
+        part.total(sums, |slice, total| part.settle(slice, total));
+        part.apply(&held, &strip);
+    }
+}
+
+/// Tiles that some blocks sum and later blocks apply.
+#[inline(always)]
+pub unsafe fn split_tiles<S: Stored, const N: usize, const PACKS: usize, const BACKWARD: bool>(
+    args: &TileArgs,
+) {
+    let first = &args.work.first;
+    // SAFETY: the contract.
+    unsafe {
+        let job = block_job(args);
+        if thread::block_idx_x() < first.blocks {
+            let layer = Layer::in_argument(args, &first.tensors);
+            Part::<S, N, PACKS, BACKWARD>::new(layer, &first.geometry, job).run_split(args);
+        } else {
+            Part::<S, N, PACKS, BACKWARD>::in_table(args, job).run_split(args);
+        }
+    }
+}
+
+/// # Safety
+/// The contract holds for `args`.
+#[inline(always)]
+unsafe fn block_job(args: &TileArgs) -> TileJob {
+    /// More blocks than run at once, so that theirs is cached when they start.
+    const AHEAD: usize = 1024;
+    let block = thread::block_idx_x();
+    if thread::thread_idx_x() == 0 {
+        global::prefetch(args.work.jobs.at(block as usize + AHEAD).address());
+    }
+    // SAFETY: the contract gives each block a job.
+    unsafe { args.work.jobs.read(block) }
+}
