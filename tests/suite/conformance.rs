@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::support::stream;
 
 /// Operations that have cases, but that the library does not have.
-const UNIMPLEMENTED: [&str; 2] = ["weight_norm", "mlp"];
+const UNIMPLEMENTED: [&str; 1] = ["mlp"];
 
 fn recorded() -> Folder<'static> {
     let tensors = include_bytes!("../conformance/tensors.safetensors");
@@ -21,7 +21,7 @@ fn recorded() -> Folder<'static> {
 fn the_recorded_cases_pass() {
     let mut folder = recorded();
     folder.cases.retain(|case| !UNIMPLEMENTED.iter().any(|op| case["op"] == *op));
-    assert_eq!(folder.run(&stream()).to_string(), "70 passed, 0 failed");
+    assert_eq!(folder.run(&stream()).to_string(), "79 passed, 0 failed");
 }
 
 #[test]
@@ -41,6 +41,9 @@ fn a_changed_or_malformed_case_fails_alone() {
         ("adam.0", "/args/mode", json!(2), "`mode` is 2"),
         ("adam.0", "/args/step", json!(0), "`step` is 0"),
         ("train.0", "/lengths", json!([171]), "`has_grad`"),
+        ("weight_norm.0", "/args/dim", json!(-1), "`g` of"),
+        ("weight_norm.0", "/args/dim", json!(9), "axis 9"),
+        ("weight_norm.0", "/args/dim", json!(-9), "`dim` is -9"),
     ];
     let (mut folder, stream) = (recorded(), stream());
     let originals = folder.cases.clone();
@@ -149,4 +152,19 @@ fn narrow_state_is_widened_and_a_flag_that_the_reference_ignores_is_ignored() {
     }
     check::<f64, f32>("adam");
     check::<f16, f16>("lamb");
+}
+
+/// None of the recorded cases has this `dim`.
+#[test]
+fn weight_norm_takes_minus_one_as_the_whole_tensor() {
+    let entries = [
+        entry::<bf16>("in/v", &[3.0, 4.0]),
+        entry::<bf16>("in/g", &[10.0]),
+        entry::<bf16>("in/dw", &[5.0, 0.0]),
+        entry::<bf16>("out/w", &[6.0, 8.0]),
+        entry::<bf16>("out/dv", &[6.4, -4.8]),
+        entry::<bf16>("out/dg", &[3.0]),
+    ];
+    let summary = run_made_up(json!({"op": "weight_norm", "args": {"dim": -1}}), &entries);
+    assert_eq!(summary.to_string(), "1 passed, 0 failed");
 }

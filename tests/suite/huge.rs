@@ -13,6 +13,7 @@ use fusedstep::ops::{
     self, Axpby, AxpbyTensors, Checked, ClipGradNorm, LambStage1, LambStage1Tensors, LambStage2,
     LambStage2Tensors, Norm, Scale, ScaleTensors, Step, StepTensors,
 };
+use fusedstep::weight_norm::{Backward, Forward, WeightNorm};
 use fusedstep::{
     Adagrad, Buffer, DType, GradAccumulator, Lamb, LossScale, LossScaler, NormType, Optimizer,
     Plan, State, Stream, Update, View, bf16, f16,
@@ -21,6 +22,7 @@ use fusedstep_tests::Number;
 
 use crate::reference::{self, Rule, l2, scaled};
 use crate::support::*;
+use crate::weight_norm::{Inputs, Outputs, Shape, assert_slice};
 
 const LEN: usize = if cfg!(feature = "cuda") { 1 << 31 } else { 1 << 14 } + 5;
 const END: usize = 6;
@@ -49,9 +51,13 @@ impl Turn {
     }
 
     fn tensor<T: Number>(&self, ends: &[f64; 2 * END]) -> Buffer<T> {
-        let mut buffer = Buffer::zeroed(&self.stream, LEN).unwrap();
+        self.tensor_of(LEN, ends)
+    }
+
+    fn tensor_of<T: Number>(&self, len: usize, ends: &[f64; 2 * END]) -> Buffer<T> {
+        let mut buffer = Buffer::zeroed(&self.stream, len).unwrap();
         let (mut parts, ends) =
-            (buffer.view_mut().split([END, LEN - 2 * END, END]).unwrap(), ends.map(T::narrow));
+            (buffer.view_mut().split([END, len - 2 * END, END]).unwrap(), ends.map(T::narrow));
         parts[0].copy_from(&self.stream, &ends[..END]).unwrap();
         parts[2].copy_from(&self.stream, &ends[END..]).unwrap();
         buffer
@@ -60,7 +66,9 @@ impl Turn {
     /// Both ends, or the whole of a short view.
     fn ends<T: Number>(&self, view: View<'_, T>) -> Vec<f64> {
         let parts = match view.len() {
-            LEN => vec![view.slice(..END).unwrap(), view.slice(LEN - END..).unwrap()],
+            len if len > 2 * END => {
+                vec![view.slice(..END).unwrap(), view.slice(len - END..).unwrap()]
+            }
             _ => vec![view],
         };
         parts.iter().flat_map(|part| part.to_vec(&self.stream).unwrap()).map(T::widen).collect()
@@ -185,6 +193,42 @@ fn lamb_stages() -> Outcome {
     let second = LambStage2Tensors { param: (&mut p).into(), direction: (&u).into() };
     LambStage2::new(lamb, &p_norm, &u_norm).run(stream, plan, [second])?;
     turn.assert_ends(&p, &lamb.apply(1, &fresh(DType::F32, lamb.states()), &G).values);
+    Ok(())
+}
+
+/// The kernels count within a block in `u32`, so these go past 2³² as well.
+#[test]
+fn weight_norm() -> Outcome {
+    const PAST: usize = if cfg!(feature = "cuda") { 1 << 32 } else { 1 << 15 };
+    let (turn, epsilon) = (Turn::take(), 0.25);
+    let stream = &turn.stream;
+    // Short rows, rows for a team, long rows, split columns and whole columns.
+    for (width, kept) in [(7, 0), (1024, 0), (PAST / 16 + 1, 0), (1024, 1), (PAST / 16 + 1, 1)] {
+        let shape = Shape::new(&[(PAST + PAST / 64).div_ceil(width), width], kept, DType::F16);
+        let (len, slices, unwritten) = (shape.len(), shape.slices(), [f64::NAN; 2 * END]);
+        let [v, dw, mut w, mut dv] =
+            [&P, &G, &unwritten, &unwritten].map(|ends| turn.tensor_of::<f16>(len, ends));
+        let [g, mut dg] = [&G, &unwritten].map(|ends| turn.tensor_of::<f16>(slices, ends));
+        let mut norm =
+            WeightNorm::builder(stream).layer("huge", shape.layer()).epsilon(epsilon).build()?;
+        let [dw, v, g] = [&dw, &v, &g].map(Into::into);
+        norm.forward(stream, [Forward { v, g, w: (&mut w).into() }])?;
+        norm.backward(stream, [Backward { dw, v, g, dv: (&mut dv).into(), dg: (&mut dg).into() }])?;
+
+        let [w, dv, dg] = [w, dv, dg].map(|buffer| turn.ends(buffer.view()));
+        let found = Outputs { w, norms: turn.ends(norm.norms::<f32>("huge")?), dv, dg };
+        let inputs = Inputs { v: P.into(), g: G.into(), dw: G.into() };
+        // As far as the ends go, there are two rows or twelve columns.
+        for end in 0..2 * END {
+            let members = match (kept, end) {
+                (1, _) => vec![end],
+                (_, 0) => (0..END).collect(),
+                (_, end) if end == 2 * END - 1 => (END..2 * END).collect(),
+                _ => Vec::new(),
+            };
+            assert_slice(&shape, epsilon, (end, &members), &inputs, &found);
+        }
+    }
     Ok(())
 }
 

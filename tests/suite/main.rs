@@ -18,3 +18,4 @@ mod optim;
 mod reference;
 mod stream;
 mod support;
+mod weight_norm;

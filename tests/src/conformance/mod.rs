@@ -7,6 +7,7 @@ mod loss_scale;
 mod tensors;
 mod train;
 mod updates;
+mod weight_norm;
 
 use std::fmt;
 
@@ -36,6 +37,7 @@ fn dispatch(case: &Case, stream: &Stream, tensors: &mut Tensors) -> Result<()> {
         "lamb_stage2" => updates::lamb_stage2,
         "update_scale" | "update_scale_hysteresis" => loss_scale::update_scale,
         "train" => train::train,
+        "weight_norm" => weight_norm::weight_norm,
         unknown => bail!("unknown operation `{unknown}`"),
     };
     operation(case, stream, tensors)

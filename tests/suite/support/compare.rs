@@ -41,9 +41,11 @@ pub fn assert_close_at(
 /// Checks for equality, in which −0 is not 0 and NaN is NaN.
 #[track_caller]
 pub fn assert_same_bits(what: impl Display, found: &[f64], expected: &[f64]) {
-    assert_each(what, found, expected, |found, expected| {
-        found.to_bits() == expected.to_bits() || (found.is_nan() && expected.is_nan())
-    });
+    assert_each(what, found, expected, same_bits);
+}
+
+pub fn same_bits(a: f64, b: f64) -> bool {
+    a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan())
 }
 
 #[track_caller]

@@ -5,6 +5,8 @@ use std::ops::Range;
 use fusedstep::{DType, Element, Stream, TensorMut, TensorRef, View, ViewMut};
 use fusedstep_tests::AnyBuffer;
 
+use super::compare::same_bits;
+
 /// A multiple of 16 bytes in every type, so that offset 0 is aligned.
 const GUARD_LEN: usize = 16;
 /// Exact in every type, and large enough to spoil any sum that reads it.
@@ -27,15 +29,25 @@ impl From<DType> for Placement {
 pub struct Guarded {
     buffer: AnyBuffer,
     inside: Range<usize>,
+    guard: f64,
 }
 
 impl Guarded {
     /// `values`, rounded to the type. Read them back for what was stored.
     pub fn new(stream: &Stream, placement: impl Into<Placement>, values: &[f64]) -> Self {
-        let Placement { dtype, offset } = placement.into();
-        let start = GUARD_LEN + offset;
-        let buffer = AnyBuffer::new(stream, dtype, &with_guards(start, values)).unwrap();
-        Self { buffer, inside: start..start + values.len() }
+        Self::between(GUARD, stream, placement.into(), values)
+    }
+
+    /// An input whose guards spoil even a result that multiplies them by 0.
+    pub fn among_nans(stream: &Stream, placement: Placement, values: &[f64]) -> Self {
+        Self::between(f64::NAN, stream, placement, values)
+    }
+
+    fn between(guard: f64, stream: &Stream, placement: Placement, values: &[f64]) -> Self {
+        let start = GUARD_LEN + placement.offset;
+        let all = with_guards(guard, start, values);
+        let buffer = AnyBuffer::new(stream, placement.dtype, &all).unwrap();
+        Self { buffer, inside: start..start + values.len(), guard }
     }
 
     pub fn f32(stream: &Stream, values: &[f64]) -> Self {
@@ -73,7 +85,7 @@ impl Guarded {
     pub fn read(&self, stream: &Stream) -> Vec<f64> {
         let all = self.buffer.read(stream).unwrap();
         let (before, after) = (&all[..self.inside.start], &all[self.inside.end..]);
-        let intact = before.iter().chain(after).all(|&value| value == GUARD);
+        let intact = before.iter().chain(after).all(|&value| same_bits(value, self.guard));
         assert!(intact, "a write went out of bounds: the guards are {before:?} and {after:?}");
         all[self.inside.clone()].to_vec()
     }
@@ -88,12 +100,12 @@ impl Guarded {
     /// Replaces the values, at the same address.
     pub fn write(&mut self, stream: &Stream, values: &[f64]) {
         self.read(stream);
-        self.buffer.write(stream, &with_guards(self.inside.start, values)).unwrap();
+        self.buffer.write(stream, &with_guards(self.guard, self.inside.start, values)).unwrap();
     }
 }
 
-fn with_guards(start: usize, values: &[f64]) -> Vec<f64> {
-    [&vec![GUARD; start], values, &[GUARD; GUARD_LEN]].concat()
+fn with_guards(guard: f64, start: usize, values: &[f64]) -> Vec<f64> {
+    [&vec![guard; start], values, &[guard; GUARD_LEN]].concat()
 }
 
 impl<'a> From<&'a Guarded> for TensorRef<'a> {
