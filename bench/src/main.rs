@@ -4,6 +4,7 @@ mod data;
 mod host;
 mod multi;
 mod timer;
+mod weight_norm;
 
 use std::path::PathBuf;
 
@@ -31,6 +32,10 @@ enum Part {
     Multi,
     /// Queueing time, memory overhead and start-up.
     Host,
+    /// Weight norm on the shapes that the peers run.
+    WeightNorm,
+    /// Weight norm on row lengths and column counts from 1 to 2²².
+    WeightNormSweep,
 }
 
 fn main() -> Result<()> {
@@ -44,6 +49,12 @@ fn main() -> Result<()> {
     let mut timer = Timer::new(&stream, arguments.out.clone(), arguments.works.clone())?;
     if wanted(Part::Multi) {
         multi::run(&mut timer)?;
+    }
+    if wanted(Part::WeightNorm) {
+        weight_norm::shapes(&mut timer)?;
+    }
+    if wanted(Part::WeightNormSweep) {
+        weight_norm::sweep(&mut timer)?;
     }
     if wanted(Part::Host) {
         host::run(&mut timer)?;
