@@ -3,10 +3,10 @@
 use std::iter::zip;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use fusedstep::ops::{Step, StepTensors};
+use fusedstep::ops::{Norm, Step, StepTensors};
 use fusedstep::{
-    Adam, Buffer, DType, Device, GradAccumulator, Graph, LossScale, LossScaler, Plan, Sgd, Stream,
-    Update,
+    Adam, Buffer, DType, Device, GradAccumulator, Graph, LossScale, LossScaler, NormType, Plan,
+    Sgd, Stream, Update,
 };
 
 use crate::support::*;
@@ -180,5 +180,31 @@ fn a_capture_that_fails_or_panics_runs_nothing_and_ends() -> Outcome {
 
     assert_eq!(model.step_with(&stream, 1.0).step, 1);
     assert_eq!(model.values(&stream), [0.75]);
+    Ok(())
+}
+
+/// The emulator cannot interleave two replays, so this looks at what they could share.
+#[test]
+fn each_capture_has_its_own_scratch_for_norms() -> Outcome {
+    const CHUNKS: usize = 64;
+    let stream = Stream::new(&private_device())?;
+    let x = [Guarded::f32(&stream, &vec![2.0; CHUNKS * 8192])];
+    let mut plan = plan_for(&stream, &x);
+    let mut captures = Vec::new();
+    for (norm_type, exact) in [(NormType::L2, 1024.0 * 2_f64.sqrt()), (NormType::Max, 2.0)] {
+        let mut total = Guarded::f32(&stream, &[0.0]);
+        let before = stream.device().allocated_bytes();
+        let graph = Graph::capture(stream.device(), |stream| {
+            Norm::new(norm_type).total(&mut total).run(stream, &mut plan, &x)
+        })?;
+        assert!(stream.device().allocated_bytes() - before >= 2 * CHUNKS * size_of::<f32>());
+        captures.push((graph, total, exact, Stream::new(stream.device())?));
+    }
+    for (graph, _, _, stream) in &captures {
+        graph.launch(stream)?;
+    }
+    for (_, total, exact, stream) in &captures {
+        assert_close("the norm", DType::F32, &total.read(stream), &[*exact]);
+    }
     Ok(())
 }

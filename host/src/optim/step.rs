@@ -41,7 +41,9 @@ impl<A: Algorithm> Optimizer<A> {
     /// clips and updates. Then the loss scale moves, unless the scaler is shared.
     ///
     /// It leaves the gradients unchanged, and they may be at new addresses each time. It does not
-    /// wait for the device or allocate, except for one small table when it is captured in a graph.
+    /// wait for the device or allocate, except that each capture in a graph gets its own table and
+    /// scratch: 32 bytes for each 8,192 elements and under 200 for each parameter. They are freed
+    /// with the [`Graph`](crate::Graph), or with the optimizer if the graph is another library's.
     pub fn step<'t>(
         &mut self,
         stream: &Stream,

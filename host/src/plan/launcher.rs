@@ -30,7 +30,7 @@ impl<L> Launcher<'_, L> {
         self.table.get(slot, tensor)
     }
 
-    /// The table's own scratch. A [`Plan`](super::Plan)'s has a step for each tensor.
+    /// The table's own scratch. A [`Plan`](super::Plan)'s starts with a step for each tensor.
     pub fn scratch<T>(&self) -> Ptr<T> {
         self.binding.scratch(self.stream)
     }
@@ -51,12 +51,12 @@ impl Launcher<'_> {
 
     /// Scratch for two norms' partial results.
     pub fn partials(&self) -> [Ptr<f32>; 2] {
-        self.layout.partials.each_ref().map(|array| array.ptr(self.stream))
+        self.layout.scratch.partials.map(|offset| self.scratch::<u8>().field(offset))
     }
 
     /// Scratch for two norms of each tensor.
     pub fn norms(&self) -> [Ptr<f32>; 2] {
-        self.layout.norms.each_ref().map(|array| array.ptr(self.stream))
+        self.layout.scratch.norms.map(|offset| self.scratch::<u8>().field(offset))
     }
 
     /// Launches a multi-tensor kernel over every chunk.

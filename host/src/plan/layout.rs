@@ -1,7 +1,7 @@
-//! What depends only on the tensors' lengths: the chunks, and the scratch for norms.
+//! What depends only on the tensors' lengths: the chunks, and where things go in the scratch.
 
 use fusedstep_kernels::abi::{
-    CHUNK_LEN, Chunk, LONG_TENSOR_CHUNKS, MAX_BLOCKS_PER_CHUNK, MAX_PARTIALS_PER_CHUNK,
+    CHUNK_LEN, Chunk, LONG_TENSOR_CHUNKS, MAX_BLOCKS_PER_CHUNK, MAX_PARTIALS_PER_CHUNK, StepSlot,
 };
 
 use crate::memory::{Array, host_vec};
@@ -10,15 +10,39 @@ use crate::{Error, Result, Stream};
 /// Keeps every grid, and every index of a partial result, below 2³¹.
 const MAX_CHUNKS: u64 = i32::MAX as u64 / MAX_BLOCKS_PER_CHUNK as u64;
 
+/// The widest load that a kernel makes.
+const SCRATCH_ALIGNMENT: usize = 16;
+
 pub struct Layout {
     pub chunks: Array<Chunk>,
     /// Each tensor's first chunk, then the number of chunks.
     pub first_chunks: Array<u32>,
     pub long_tensors: Array<u32>,
+    pub scratch: ScratchMap,
+}
+
+/// Byte offsets into a binding's scratch, which starts with a step for each tensor.
+pub struct ScratchMap {
     /// Room for two norms' partial results.
-    pub partials: [Array<f32>; 2],
+    pub partials: [usize; 2],
     /// Room for two norms of each tensor.
-    pub norms: [Array<f32>; 2],
+    pub norms: [usize; 2],
+    /// The size of it all.
+    pub bytes: usize,
+}
+
+impl ScratchMap {
+    fn new(tensors: usize, chunks: usize) -> Self {
+        let mut end = tensors * size_of::<StepSlot>();
+        let mut place = |floats: usize| {
+            let start = end.next_multiple_of(SCRATCH_ALIGNMENT);
+            end = start + floats * size_of::<f32>();
+            start
+        };
+        let partials = [chunks * MAX_PARTIALS_PER_CHUNK as usize; 2].map(&mut place);
+        let norms = [tensors; 2].map(place);
+        Self { partials, norms, bytes: end }
+    }
 }
 
 impl Layout {
@@ -35,9 +59,6 @@ impl Layout {
             });
         }
         stream.eager("allocating")?;
-        let scratch = |len| Array::uninit(stream.device(), WHAT, len);
-        let partial_count = chunk_count as usize * MAX_PARTIALS_PER_CHUNK as usize;
-        let partials = [scratch(partial_count)?, scratch(partial_count)?];
 
         let (mut chunks, mut first_chunks, mut long_tensors) =
             (host_vec(WHAT, chunk_count as usize)?, vec![0], Vec::new());
@@ -56,8 +77,7 @@ impl Layout {
             chunks: Array::from_slice(stream, WHAT, &chunks)?,
             first_chunks: Array::from_slice(stream, WHAT, &first_chunks)?,
             long_tensors: Array::from_slice(stream, WHAT, &long_tensors)?,
-            partials,
-            norms: [scratch(lengths.len())?, scratch(lengths.len())?],
+            scratch: ScratchMap::new(lengths.len(), chunks.len()),
         })
     }
 }

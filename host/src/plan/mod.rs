@@ -20,7 +20,8 @@ use crate::{Result, Stream};
 ///
 /// Make one for each list of lengths, and use it for any operation on any tensors that have them.
 /// Operations then allocate nothing, and upload only the addresses that have changed. It takes
-/// 48 bytes for each 8,192 elements and under 200 for each tensor.
+/// 48 bytes for each 8,192 elements and under 200 for each tensor. A call that is captured in a
+/// graph gets its own table and scratch, of at most that size, so its replays disturb no other call.
 pub struct Plan {
     layout: Layout,
     roster: Roster,
@@ -39,11 +40,9 @@ impl Plan {
         lengths: Vec<usize>,
         names: Vec<String>,
     ) -> Result<Self> {
-        let step_bytes = lengths.len() * size_of::<fusedstep_kernels::abi::StepSlot>();
-        Ok(Self {
-            layout: Layout::new(stream, &lengths)?,
-            roster: Roster::new(stream, owner, lengths, names, step_bytes)?,
-        })
+        let layout = Layout::new(stream, &lengths)?;
+        let roster = Roster::new(stream, owner, lengths, names, layout.scratch.bytes)?;
+        Ok(Self { layout, roster })
     }
 
     /// The lengths that it was made for.

@@ -81,7 +81,7 @@ pub struct Table {
     stale: Option<Range<usize>>,
     live: Binding,
     /// Tables that other libraries' graphs use. Their ends are unknown, so they last as we do.
-    lent: Vec<(Vec<Operand>, Binding)>,
+    lent: Vec<Binding>,
 }
 
 impl Table {
@@ -132,22 +132,11 @@ impl Table {
     /// uploaded now, so replays pay nothing for it.
     pub fn freeze(&mut self, stream: &Stream) -> Result<Binding> {
         let device = stream.device();
-        let copy = || {
-            Binding::new(
-                device,
-                &*device.backend().new_queue()?,
-                &self.mirror,
-                self.live.scratch.len(),
-            )
-        };
-        if stream.retains() {
-            return copy();
+        let queue = device.backend().new_queue()?;
+        let binding = Binding::new(device, &*queue, &self.mirror, self.live.scratch.len())?;
+        if !stream.retains() {
+            self.lent.push(binding.clone());
         }
-        if let Some((_, binding)) = self.lent.iter().find(|(mirror, _)| *mirror == self.mirror) {
-            return Ok(binding.clone());
-        }
-        let binding = copy()?;
-        self.lent.push((self.mirror.clone(), binding.clone()));
         Ok(binding)
     }
 }
