@@ -6,8 +6,7 @@ use fusedstep_kernels::rules::lamb::LambSettings;
 use serde::{Deserialize, Serialize};
 
 use super::pipeline::{Kernels, Passes};
-use super::sealed::Definition;
-use super::{State, WeightDecay};
+use super::{Definition, State, WeightDecay};
 use crate::Result;
 use crate::settings::settings;
 

@@ -17,71 +17,63 @@ pub use self::adagrad::Adagrad;
 pub use self::adam::Adam;
 pub use self::lamb::Lamb;
 pub use self::novograd::NovoGrad;
+use self::pipeline::Kernels;
 pub use self::sgd::Sgd;
 use crate::{Result, settings};
 
 /// An update rule with its settings: [`Adam`], [`Sgd`], [`Adagrad`], [`NovoGrad`] or [`Lamb`].
-pub trait Algorithm: sealed::Definition + Copy + Debug + PartialEq + Send + Sync + 'static {}
+///
+/// The trait is sealed, and what lies behind it is private:
+///
+/// ```compile_fail,E0624
+/// fn slowed<A: fusedstep::Algorithm>(settings: A) -> A {
+///     settings.with_lr(0.0)
+/// }
+/// ```
+#[allow(private_bounds)]
+pub trait Algorithm: Definition + Copy + Debug + PartialEq + Send + Sync + 'static {}
 
-impl<A: sealed::Definition + Copy + Debug + PartialEq + Send + Sync + 'static> Algorithm for A {}
+impl<A: Definition + Copy + Debug + PartialEq + Send + Sync + 'static> Algorithm for A {}
 
-pub(crate) mod sealed {
-    use super::pipeline::Kernels;
-    use super::*;
+/// All that the shared machinery needs to know about an algorithm.
+pub(crate) trait Definition: Serialize + for<'de> Deserialize<'de> {
+    /// The kernel's form of the settings.
+    type Rule: Copy + Send + Sync + 'static;
 
-    /// All that the shared machinery needs to know about an algorithm. Not public API.
-    pub trait Definition: Serialize + for<'de> Deserialize<'de> {
-        /// The kernel's form of the settings.
-        #[doc(hidden)]
-        type Rule: Copy + Send + Sync + 'static;
+    /// What checkpoints and errors call it.
+    const NAME: &'static str;
+    const KERNELS: Kernels<Self::Rule>;
+    const F64_KERNELS: Option<Kernels<Self::Rule>> = None;
+    /// Every state tensor that it can have, in the rule's order.
+    const STATES: &'static [State];
+    /// The clipping limit of an `Optimizer` that is given none.
+    const DEFAULT_MAX_NORM: Option<f64> = None;
+    /// What clipping adds to the norm. This is `clip_grad_norm_`'s.
+    const CLIP_EPSILON: f32 = crate::ops::CLIP_EPSILON;
 
-        /// What checkpoints and errors call it.
-        #[doc(hidden)]
-        const NAME: &'static str;
-        #[doc(hidden)]
-        const KERNELS: Kernels<Self::Rule>;
-        #[doc(hidden)]
-        const F64_KERNELS: Option<Kernels<Self::Rule>> = None;
-        /// Every state tensor that it can have, in the rule's order.
-        #[doc(hidden)]
-        const STATES: &'static [State];
-        /// The clipping limit of an `Optimizer` that is given none.
-        #[doc(hidden)]
-        const DEFAULT_MAX_NORM: Option<f64> = None;
-        /// What clipping adds to the norm. This is `clip_grad_norm_`'s.
-        #[doc(hidden)]
-        const CLIP_EPSILON: f32 = crate::ops::CLIP_EPSILON;
+    /// Checks the settings, and converts them for the kernel.
+    fn to_group(&self) -> Result<Group<Self::Rule>>;
 
-        /// Checks the settings, and converts them for the kernel.
-        #[doc(hidden)]
-        fn to_group(&self) -> Result<Group<Self::Rule>>;
+    /// Refuses what an `Optimizer` does not take, though a single update is defined for it.
+    fn check_for_optimizer(&self) -> Result<()> {
+        Ok(())
+    }
 
-        /// Refuses what an `Optimizer` does not take, though a single update is defined for it.
-        #[doc(hidden)]
-        fn check_for_optimizer(&self) -> Result<()> {
-            Ok(())
-        }
+    fn with_lr(self, lr: f64) -> Self;
 
-        #[doc(hidden)]
-        fn with_lr(self, lr: f64) -> Self;
+    /// The start of `STATES` that these settings use.
+    fn used_states(&self) -> &'static [State] {
+        Self::STATES
+    }
 
-        /// The start of `STATES` that these settings use.
-        #[doc(hidden)]
-        fn used_states(&self) -> &'static [State] {
-            Self::STATES
-        }
+    /// The norm of each gradient that the rule keeps a running average of.
+    fn tensor_norm(&self) -> Option<NormType> {
+        None
+    }
 
-        /// The norm of each gradient that the rule keeps a running average of.
-        #[doc(hidden)]
-        fn layer_norm(&self) -> Option<NormType> {
-            None
-        }
-
-        /// For a call whose running norms are the caller's, even on step 1.
-        #[doc(hidden)]
-        fn keeping_running_norms(self) -> Self {
-            self
-        }
+    /// For a call whose running norms are the caller's, even on step 1.
+    fn keeping_running_norms(self) -> Self {
+        self
     }
 }
 
@@ -136,7 +128,26 @@ pub enum State {
     MasterWeights,
 }
 
+/// An array of these states, which compiles only if they are all that there are.
+macro_rules! every_state {
+    ($($state:ident),+) => {
+        match State::FirstMoment {
+            $(State::$state)|+ => [$(State::$state),+],
+        }
+    };
+}
+
 impl State {
+    pub(crate) const ALL: [Self; 7] = every_state![
+        FirstMoment,
+        SecondMoment,
+        MaxSecondMoment,
+        Momentum,
+        SumOfSquares,
+        RunningNorm,
+        MasterWeights
+    ];
+
     /// Its name in checkpoints and errors, which is PyTorch's or Apex's where they have one.
     pub fn name(self) -> &'static str {
         match self {

@@ -6,8 +6,7 @@ use fusedstep_kernels::rules::novograd::NovoGradSettings;
 use serde::{Deserialize, Serialize};
 
 use super::pipeline::{Kernels, Passes};
-use super::sealed::Definition;
-use super::{NormType, State, WeightDecay};
+use super::{Definition, NormType, State, WeightDecay};
 use crate::Result;
 use crate::settings::{self, settings};
 
@@ -94,7 +93,7 @@ impl Definition for NovoGrad {
         self.lr(lr)
     }
 
-    fn layer_norm(&self) -> Option<NormType> {
+    fn tensor_norm(&self) -> Option<NormType> {
         Some(self.norm_type)
     }
 

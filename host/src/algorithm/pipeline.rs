@@ -12,7 +12,7 @@ use crate::Result;
 use crate::plan::{Launcher, Slot};
 
 /// An algorithm's kernels. They must agree on the type of the prepared step.
-pub struct Kernels<Rule: 'static> {
+pub(crate) struct Kernels<Rule: 'static> {
     pub(crate) prepare: &'static Kernel<PrepareArgs<Rule>>,
     pub(crate) passes: Passes,
 }

@@ -6,8 +6,8 @@ use fusedstep_kernels::rules::lamb;
 
 use super::scalar::FlagUse;
 use super::{Scalar, Step};
+use crate::algorithm::Definition;
 use crate::algorithm::pipeline::{Kernels, Passes};
-use crate::algorithm::sealed::Definition;
 use crate::plan::{Slot, Types};
 use crate::{
     DType, Lamb, Plan, Result, State, Stream, TensorMut, TensorRef, View, ViewMut, settings,

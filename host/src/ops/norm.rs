@@ -70,7 +70,8 @@ impl<'a> Norm<'a> {
         Self { inv_scale: inv_scale.into(), ..self }
     }
 
-    /// Raises `flag` if a norm that is written is not finite. Replaces [`Self::skip_or_raise`].
+    /// Raises `flag` if a norm that is written is not finite. Of this and
+    /// [`Self::skip_or_raise`], the last call wins.
     pub fn overflow(self, flag: impl Into<ViewMut<'a, i32>>) -> Self {
         Self { flag: FlagUse::Raise(flag.into()), ..self }
     }

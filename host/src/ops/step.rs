@@ -11,24 +11,13 @@ use crate::{
     settings,
 };
 
-/// Every `State`.
-const KINDS: [State; 7] = [
-    State::FirstMoment,
-    State::SecondMoment,
-    State::MaxSecondMoment,
-    State::Momentum,
-    State::SumOfSquares,
-    State::RunningNorm,
-    State::MasterWeights,
-];
-
 /// One parameter, its gradient and its state, for [`Step`].
 #[derive(Debug)]
 pub struct StepTensors<'a> {
     param: TensorMut<'a>,
     grad: TensorRef<'a>,
     /// Indexed by `State`.
-    states: [Option<TensorMut<'a>>; KINDS.len()],
+    states: [Option<TensorMut<'a>>; State::ALL.len()],
 }
 
 impl<'a> StepTensors<'a> {
@@ -77,7 +66,7 @@ impl<'a> StepTensors<'a> {
                 (_, false) => call.set(slot, Operand::ABSENT),
             }
         }
-        match KINDS.into_iter().find(|&state| self.states[state as usize].is_some()) {
+        match State::ALL.into_iter().find(|&state| self.states[state as usize].is_some()) {
             Some(state) => Err(Error::UnexpectedTensor {
                 tensor: call.describe(state.name()),
                 operation: A::NAME,
@@ -174,7 +163,7 @@ impl<'a, A: Algorithm> Step<'a, A> {
         Self { running_norms: Some(norms.into()), ..self }
     }
 
-    /// Writes nothing if `flag` is not zero. Replaces [`Self::skip_or_raise`].
+    /// Writes nothing if `flag` is not zero. Of this and [`Self::skip_or_raise`], the last call wins.
     pub fn skip_if(self, flag: impl Into<View<'a, i32>>) -> Self {
         Self { flag: FlagUse::Skip(flag.into()), ..self }
     }
@@ -206,7 +195,7 @@ impl<'a, A: Algorithm> Step<'a, A> {
         // SAFETY: every column that the rule uses is set, to `f64` only for the `f64` kernels. The
         // call checked the controls, and the norms come first where there are running norms.
         call.finish(|launcher| unsafe {
-            if let Some(norm_type) = algorithm.layer_norm() {
+            if let Some(norm_type) = algorithm.tensor_norm() {
                 let maxima = norm_type == NormType::Max;
                 launcher.norm_partials(Slot::GRAD, controls.inv_scale, controls.skip, maxima)?;
                 launcher.combine(launcher.norm_job(norm_type.kind()), None, 1, Flag::default())?;
@@ -219,7 +208,7 @@ impl<'a, A: Algorithm> Step<'a, A> {
     pub(super) fn bind(self, call: &mut Call<'_>) -> Result<Controls<A::Rule>> {
         let tensors = call.tensors();
         let tensor = || "`running_norms`".to_owned();
-        let running_norms = match (self.running_norms, self.algorithm.layer_norm()) {
+        let running_norms = match (self.running_norms, self.algorithm.tensor_norm()) {
             (Some(norms), Some(_)) => Some(call.output("running_norms", norms, tensors)?),
             (None, None) => None,
             (None, Some(_)) => return Err(Error::MissingTensor { tensor: tensor() }),

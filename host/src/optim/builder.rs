@@ -86,7 +86,7 @@ impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
         let needs = params.iter().map(|(group, param)| {
             (param.len(), param.dtype(), groups[*group].settings.used_states())
         });
-        let running_norms = groups.iter().any(|group| group.settings.layer_norm().is_some());
+        let running_norms = groups.iter().any(|group| group.settings.tensor_norm().is_some());
         let mut optimizer = Optimizer {
             plan: Plan::named(
                 stream,

@@ -174,12 +174,10 @@ impl<A: Algorithm> Optimizer<A> {
                 ));
             }
             super::to_row(&group.name, &saved.settings).map_err(|error| reader.damaged(error))?;
-            if saved.settings.used_states() != group.settings.used_states() {
-                return refuse(format!(
-                    "its group `{}` keeps {:?}",
-                    group.name,
-                    saved.settings.used_states()
-                ));
+            // The settings are valid in themselves, so only the state that they need can be wrong.
+            if self.check_change(index, &saved.settings).is_err() {
+                let states = saved.settings.used_states();
+                return refuse(format!("its group `{}` keeps {states:?}", group.name));
             }
             settings.push(saved.settings);
         }

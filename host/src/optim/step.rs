@@ -89,7 +89,7 @@ impl<A: Algorithm> Optimizer<A> {
             overflow: Flag::default(),
         };
         call.finish(|launcher| {
-            let layer_norms = controls.running_norms.is_some();
+            let tensor_norms = controls.running_norms.is_some();
             let inv_scale = Scalar::Device(self.scaler.inv_scale_ptr(stream));
             let decide = DecideArgs {
                 squares: launcher.partials()[0],
@@ -103,9 +103,9 @@ impl<A: Algorithm> Optimizer<A> {
             // columns, to our state and to the parameters that were just found at the same
             // addresses. Every other address is ours, and each launch reads what those before wrote.
             unsafe {
-                launcher.norm_partials(Slot::GRAD, inv_scale, Flag::default(), layer_norms)?;
+                launcher.norm_partials(Slot::GRAD, inv_scale, Flag::default(), tensor_norms)?;
                 stream.launch(&list::control::decide, 1, decide)?;
-                if layer_norms {
+                if tensor_norms {
                     let [l2, max] =
                         [NormKind::L2, NormKind::Max].map(|kind| launcher.norm_job(kind));
                     launcher.combine(l2, Some(max), 1, Flag::default())?;
