@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::DType;
+use crate::{DType, State};
 
 /// The result of every fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -82,7 +82,7 @@ pub enum Error {
     /// A parameter is not the one that the optimizer has at that position.
     #[error(
         "{tensor} is not at the address it was registered with; pass parameters in their \
-         original order, and call `reload_params` after moving them"
+         original order, and call `rebind_params` after moving them"
     )]
     #[non_exhaustive]
     ParameterMoved { tensor: String },
@@ -102,10 +102,15 @@ pub enum Error {
     #[non_exhaustive]
     DuplicateName { kind: &'static str, name: String },
 
-    /// No group or layer has this name.
+    /// No parameter, group or layer has this name.
     #[error("there is no {kind} named `{name}`; use a name that was given to the builder")]
     #[non_exhaustive]
     UnknownName { kind: &'static str, name: String },
+
+    /// The optimizer does not keep this state for this parameter.
+    #[error("`{param}` has no {state:?}; ask for a state that its settings and type call for")]
+    #[non_exhaustive]
+    NoSuchState { param: String, state: State },
 
     /// A weight has no such axis.
     #[error("axis {axis} is out of range for a weight with {rank} axes; count them from 0")]
@@ -137,7 +142,10 @@ pub enum Error {
     Capturing { action: &'static str },
 
     /// Gradients would be unscaled twice.
-    #[error("an optimizer shares this scaler and unscales in `step`; do not call `unscale` too")]
+    #[error(
+        "the gradients would be unscaled twice; call `unscale` once for each `update`, with all \
+         of them, and not at all if an optimizer shares the scaler, since `step` unscales"
+    )]
     UnscaledTwice,
 
     /// A checkpoint could not be saved or loaded.
@@ -148,6 +156,25 @@ pub enum Error {
     /// A load failed after its checks had passed, so the state is a mixture.
     #[error("an earlier `load` was interrupted part way; load a checkpoint again")]
     PartlyLoaded,
+
+    /// Steps that ran at the same time left a mixture of their reports.
+    #[error(
+        "the report is a mixture of several steps'; order the streams that step this optimizer \
+         or replay its graphs, and step again"
+    )]
+    TornReport,
+
+    /// Your own error, from a closure given to [`Graph::capture`](crate::Graph::capture) or
+    /// [`Stream::time`](crate::Stream::time).
+    #[error(transparent)]
+    External(Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl Error {
+    /// Wraps your own error or message, as in `.map_err(Error::external)`.
+    pub fn external(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::External(error.into())
+    }
 }
 
 /// What is wrong with a checkpoint.

@@ -17,6 +17,8 @@ use crate::{Device, Error, Result, Stream};
 /// It holds addresses, not variables: after `grad = another_buffer` it still reads the old one.
 /// Numbers that a stateless operation takes from the host are fixed at capture.
 ///
+/// A graph is `Send` but not `Sync`: it can move to another thread, but two cannot share it.
+///
 /// ```
 /// use fusedstep::{Buffer, Device, Graph, Optimizer, Sgd, Stream, Update};
 ///
@@ -44,8 +46,9 @@ impl Graph {
     /// Records what `work` queues on the stream that it is given, without running it.
     ///
     /// # Errors
-    /// Whatever `work` returns. Inside it, allocating, copying to or from the host, changing
-    /// settings and using another stream fail with [`Error::Capturing`].
+    /// Whatever `work` returns, which may be its own [`Error::external`]. Inside it, allocating,
+    /// copying to or from the host, changing settings and using another stream fail with
+    /// [`Error::Capturing`].
     pub fn capture(device: &Device, work: impl FnOnce(&Stream) -> Result<()>) -> Result<Self> {
         if CAPTURING.get().is_some() {
             return Err(Error::Capturing { action: "starting another capture" });

@@ -1,12 +1,13 @@
 //! Capturing work once and replaying it.
 
 use std::iter::zip;
+use std::num::ParseIntError;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fusedstep::ops::{Norm, Step, StepTensors};
 use fusedstep::{
-    Adam, Buffer, DType, Device, GradAccumulator, Graph, LossScale, LossScaler, NormType, Plan,
-    Sgd, Stream, Update,
+    Adam, Buffer, DType, Device, Error, GradAccumulator, Graph, LossScale, LossScaler, NormType,
+    Plan, Sgd, Stream, Update,
 };
 
 use crate::support::*;
@@ -149,6 +150,7 @@ fn what_a_graph_cannot_hold_is_refused_and_the_capture_goes_on() -> Outcome {
             (model.optimizer.set_lr(stream, 1.0), "changing settings"),
             (model.optimizer.wait_report(stream).map(drop), "waiting for a report"),
             (model.optimizer.reload_params(stream, &model.params), "reloading"),
+            (model.optimizer.rebind_params(stream, &model.params), "rebinding"),
             (scaler.set_scale(stream, 1.0), "reading"),
             (model.step(&outer, &grads), "a stream other than"),
             (earlier.launch(stream), "launching a graph"),
@@ -207,4 +209,16 @@ fn each_capture_has_its_own_scratch_for_norms() -> Outcome {
         assert_close("the norm", DType::F32, &total.read(stream), &[*exact]);
     }
     Ok(())
+}
+
+#[test]
+fn closures_can_fail_with_their_own_errors() {
+    let stream = stream();
+    let fail = || "x".parse::<u8>().map(drop).map_err(Error::external);
+    for outcome in
+        [Graph::capture(stream.device(), |_| fail()).map(drop), stream.time(fail).map(drop)]
+    {
+        let error = refusal(outcome, &["invalid digit"]);
+        assert!(matches!(&error, Error::External(own) if own.is::<ParseIntError>()), "{error:?}");
+    }
 }

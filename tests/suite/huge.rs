@@ -276,7 +276,7 @@ fn optimizer_step<A: Subject>() -> Outcome {
         assert_close(
             state.name(),
             DType::F32,
-            &turn.ends(optimizer.state("p", state).unwrap()),
+            &turn.ends(optimizer.state::<f32>("p", state).unwrap()),
             exact,
         );
     }

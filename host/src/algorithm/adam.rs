@@ -92,6 +92,10 @@ impl Definition for Adam {
         super::group(self.lr, self.weight_decay, self.maximize, rule)
     }
 
+    fn learning_rate(&self) -> f64 {
+        self.lr
+    }
+
     fn with_lr(self, lr: f64) -> Self {
         self.lr(lr)
     }

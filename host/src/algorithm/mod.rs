@@ -59,6 +59,8 @@ pub(crate) trait Definition: Serialize + for<'de> Deserialize<'de> {
         Ok(())
     }
 
+    fn learning_rate(&self) -> f64;
+
     fn with_lr(self, lr: f64) -> Self;
 
     /// The start of `STATES` that these settings use.

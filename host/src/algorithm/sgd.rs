@@ -75,6 +75,10 @@ impl Definition for Sgd {
         settings::require("nesterov", self.nesterov, consistent, expected).map(drop)
     }
 
+    fn learning_rate(&self) -> f64 {
+        self.lr
+    }
+
     fn with_lr(self, lr: f64) -> Self {
         self.lr(lr)
     }

@@ -17,7 +17,7 @@ pub use self::report::Report;
 use self::state::{Param, Storage};
 pub use self::step::Update;
 use crate::memory::Array;
-use crate::{Algorithm, Error, LossScaler, Plan, Result, State, Stream, View, settings};
+use crate::{Algorithm, Error, Float, LossScaler, Plan, Result, State, Stream, View, settings};
 
 /// An optimizer for any [`Algorithm`], with everything that mixed-precision training needs.
 ///
@@ -70,10 +70,31 @@ impl<A: Algorithm> Optimizer<A> {
 
     /// Sets every group's learning rate for the steps that follow, captured ones too. Does not wait.
     ///
-    /// For groups with different rates, use [`set_settings`](Self::set_settings).
+    /// # Errors
+    /// [`Error::InvalidSetting`], also while the groups' rates differ, since one rate would erase
+    /// the difference. Use [`set_group_lr`](Self::set_group_lr) for those.
     pub fn set_lr(&mut self, stream: &Stream, lr: f64) -> Result<()> {
         settings::non_negative("lr", lr)?;
+        let rate = |group: &NamedGroup<A>| group.settings.learning_rate();
+        if let Some([a, b]) = self.groups.array_windows().find(|[a, b]| rate(a) != rate(b)) {
+            return Err(Error::InvalidSetting {
+                setting: "`lr`".into(),
+                value: format!(
+                    "{:?} in group `{}` but {:?} in `{}`",
+                    rate(a),
+                    a.name,
+                    rate(b),
+                    b.name
+                ),
+                expected: "a rate for each group with `set_group_lr`",
+            });
+        }
         self.change_groups(stream, |_, settings| settings.with_lr(lr))
+    }
+
+    /// Sets one group's learning rate for the steps that follow, captured ones too. Does not wait.
+    pub fn set_group_lr(&mut self, stream: &Stream, group: &str, lr: f64) -> Result<()> {
+        self.set_settings(stream, group, self.settings(group)?.with_lr(lr))
     }
 
     /// A group's current settings.
@@ -92,10 +113,25 @@ impl<A: Algorithm> Optimizer<A> {
         self.change_groups(stream, |group, old| if group == index { settings } else { old })
     }
 
-    /// A parameter's state, or `None` if it has no such state or there is no such parameter.
-    pub fn state(&self, param: &str, state: State) -> Option<View<'_, f32>> {
-        let index = self.plan.names().iter().position(|name| name == param)?;
-        self.storage.states(index).find(|(kind, _)| *kind == state).map(|(_, view)| view)
+    /// A parameter's state. `T` is the type that it is kept in, which is `f32` for every state.
+    ///
+    /// # Errors
+    /// [`Error::UnknownName`], [`Error::NoSuchState`], or [`Error::WrongType`] for another `T`.
+    pub fn state<T: Float>(&self, param: &str, state: State) -> Result<View<'_, T>> {
+        let index = self.plan.names().iter().position(|name| name == param);
+        let index =
+            index.ok_or_else(|| Error::UnknownName { kind: "parameter", name: param.into() })?;
+        let found = self.storage.state(index, state);
+        let region = found.ok_or_else(|| Error::NoSuchState { param: param.into(), state })?.region;
+        if T::DTYPE != region.dtype {
+            let tensor = format!("the type asked for `{}` of `{param}`", state.name());
+            return Err(Error::WrongType {
+                tensor,
+                found: T::DTYPE,
+                expected: region.dtype.name(),
+            });
+        }
+        Ok(View::new(region))
     }
 
     /// Waits for `stream`, and returns the updates applied to each parameter, in order.

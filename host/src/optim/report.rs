@@ -1,13 +1,19 @@
 //! How the host learns what steps did, without waiting for them.
 
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use fusedstep_kernels::abi::{Message, Outcome, Ptr};
 
 use super::Optimizer;
 use crate::backend::Space;
 use crate::memory::Array;
-use crate::{Algorithm, Device, Result, Stream};
+use crate::{Algorithm, Device, Error, Result, Stream};
+
+/// How long a torn report may take to become whole. Not measured: a kernel writes one in a few
+/// stores, so this is generous even if the device is shared with another process.
+const TORN_REPORT_PATIENCE: Duration = Duration::from_millis(100);
 
 /// What the latest finished step did.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,12 +44,20 @@ impl<A: Algorithm> Optimizer<A> {
 
     /// Waits for `stream`, and returns the report of the latest step. Before any step since
     /// building or loading, only its counts and scale mean anything.
+    ///
+    /// # Errors
+    /// [`Error::TornReport`] if replays on other streams ran at once and mixed their reports.
     pub fn wait_report(&mut self, stream: &Stream) -> Result<Report> {
+        self.plan.in_sequence(stream, "waiting for a report", |queue| queue.synchronize())?;
+        let start = Instant::now();
         loop {
-            self.plan.in_sequence(stream, "waiting for a report", |queue| queue.synchronize())?;
-            // Torn only while a graph on another stream is writing it.
-            if let Some(outcome) = self.mailbox.read() {
-                return Ok(self.mailbox.collect(outcome));
+            // Before the read, so that a thread that was descheduled still gets a last look.
+            let late = start.elapsed() > TORN_REPORT_PATIENCE;
+            match self.mailbox.read() {
+                Some(outcome) => return Ok(self.mailbox.collect(outcome)),
+                None if late => return Err(Error::TornReport),
+                // A graph on another stream may be writing it.
+                None => thread::yield_now(),
             }
         }
     }
@@ -110,5 +124,25 @@ impl Mailbox {
             loss_scale: outcome.scale,
             overflow_at_floor: outcome.stuck_at_floor,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Buffer, Sgd, Update};
+
+    #[test]
+    fn a_report_that_stays_torn_is_an_error_until_the_next_step() -> Result<()> {
+        let stream = Stream::new(&Device::emulator())?;
+        let mut param = Buffer::<f32>::zeroed(&stream, 1)?;
+        let mut sgd =
+            Optimizer::builder(&stream).group("all", Sgd::new(0.1), [("p", &param)]).build()?;
+        sgd.mailbox.words()[1].fetch_xor(1 << 32, Ordering::Relaxed);
+        assert!(matches!(sgd.wait_report(&stream), Err(Error::TornReport)));
+
+        sgd.step(&stream, [Update::without_grad(&mut param)])?;
+        assert_eq!(sgd.wait_report(&stream)?.step, 1);
+        Ok(())
     }
 }

@@ -67,10 +67,14 @@ impl Storage {
         )
     }
 
+    /// One state of a parameter, if it has that.
+    pub fn state(&self, param: usize, state: State) -> Option<View<'_, f32>> {
+        self.states(param).find(|(kind, _)| *kind == state).map(|(_, view)| view)
+    }
+
     /// The table's entry for one state of a parameter.
     pub fn operand(&self, param: usize, state: State) -> Operand {
-        let view = self.states(param).find(|(kind, _)| *kind == state);
-        view.map_or(Operand::ABSENT, |(_, view)| {
+        self.state(param, state).map_or(Operand::ABSENT, |view| {
             Operand::new(Ptr::new(view.address()), fusedstep_kernels::abi::Format::F32)
         })
     }

@@ -99,7 +99,7 @@ impl<A: Algorithm> Optimizer<A> {
                 progress,
                 mailbox: self.mailbox.ptr(stream),
             };
-            // SAFETY: the gradients were set above, without `f64`. `reload_params` set the other
+            // SAFETY: the gradients were set above, without `f64`. `bind_params` set the other
             // columns, to our state and to the parameters that were just found at the same
             // addresses. Every other address is ours, and each launch reads what those before wrote.
             unsafe {
@@ -115,8 +115,8 @@ impl<A: Algorithm> Optimizer<A> {
         })
     }
 
-    /// Takes the parameters again, after you have moved them or changed their values. Waits for
-    /// `stream`.
+    /// Takes the parameters again, after you have changed their values and perhaps moved them.
+    /// Waits for `stream`.
     ///
     /// Master weights restart from the parameters' values; without this call, the next step would
     /// overwrite your changes. So call it before [`load`](Self::load), not after.
@@ -126,6 +126,29 @@ impl<A: Algorithm> Optimizer<A> {
         params: impl IntoIterator<Item = impl Into<TensorRef<'t>>>,
     ) -> Result<()> {
         stream.eager("reloading parameters")?;
+        self.bind_params(stream, params, Masters::Restart)
+    }
+
+    /// Takes the parameters' new addresses, after you have moved them. Waits for `stream`.
+    ///
+    /// Master weights and all other state are kept. A graph that was captured before still uses
+    /// the old addresses, so capture it again.
+    pub fn rebind_params<'t>(
+        &mut self,
+        stream: &Stream,
+        params: impl IntoIterator<Item = impl Into<TensorRef<'t>>>,
+    ) -> Result<()> {
+        stream.eager("rebinding parameters")?;
+        self.bind_params(stream, params, Masters::Keep)
+    }
+
+    /// Sets every column but the gradients'. The stream is not capturing.
+    fn bind_params<'t>(
+        &mut self,
+        stream: &Stream,
+        params: impl IntoIterator<Item = impl Into<TensorRef<'t>>>,
+        masters: Masters,
+    ) -> Result<()> {
         // Checked in full first, because the table must not change unless the call succeeds.
         let params: Vec<TensorRef<'t>> =
             params.into_iter().take(self.params.len() + 1).map(Into::into).collect();
@@ -151,7 +174,8 @@ impl<A: Algorithm> Optimizer<A> {
             Ok(())
         })?;
         call.finish(|launcher| {
-            if self.params.iter().all(|param| param.dtype == DType::F32) {
+            if masters == Masters::Keep || self.params.iter().all(|param| param.dtype == DType::F32)
+            {
                 return Ok(());
             }
             let args = scale_args(launcher, Slot::COPY, Slot::WEIGHT, Scalar::Host(1.0));
@@ -161,6 +185,13 @@ impl<A: Algorithm> Optimizer<A> {
         })?;
         stream.synchronize()
     }
+}
+
+/// What becomes of the master weights when the parameters are taken again.
+#[derive(Clone, Copy, PartialEq)]
+enum Masters {
+    Keep,
+    Restart,
 }
 
 /// Checks the call's current parameter against what was registered, except for its address.

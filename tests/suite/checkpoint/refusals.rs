@@ -13,7 +13,9 @@ use crate::support::{Outcome, Values, device, for_all, refusal, stream};
 /// Differs in every state, count and setting from the run that is asked to load it.
 fn good() -> Vec<u8> {
     let mut run = Setup { max_norm: Some(9.0), ..adam() }.after(8);
-    run.optimizer.set_lr(&run.stream, 0.5).unwrap();
+    for group in ["weights", "biases"] {
+        run.optimizer.set_group_lr(&run.stream, group, 0.5).unwrap();
+    }
     run.save()
 }
 

@@ -69,10 +69,10 @@ fn settings_are_saved_as_they_were_last_set() -> Outcome {
     let mut run = adam().after(1);
     let changed = Adam::adamw(1.0).betas((0.1 + 0.2, 1.0 - f64::EPSILON)).bias_correction(false);
     run.optimizer.set_settings(&run.stream, "weights", changed)?;
-    run.optimizer.set_lr(&run.stream, 1e-3 / 7.0)?;
+    run.optimizer.set_group_lr(&run.stream, "biases", 1e-3 / 7.0)?;
     let mut resumed = adam().after(0);
     resumed.resume(&mut run);
-    assert_eq!(resumed.optimizer.settings("weights")?, changed.lr(1e-3 / 7.0));
+    assert_eq!(resumed.optimizer.settings("weights")?, changed);
     assert_eq!(resumed.optimizer.settings("biases")?, adam().groups[1].1.lr(1e-3 / 7.0));
     Ok(())
 }

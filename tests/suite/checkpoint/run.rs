@@ -153,7 +153,7 @@ impl<A: Algorithm> Run<A> {
     }
 
     pub fn state(&self, name: &str, state: State) -> Option<Vec<f32>> {
-        self.optimizer.state(name, state).map(|view| view.to_vec(&self.stream).unwrap())
+        support::read_state(&self.stream, &self.optimizer, name, state)
     }
 
     pub fn save(&mut self) -> Vec<u8> {

@@ -53,7 +53,7 @@ fn the_state_passes_through_little_host_memory() -> Outcome {
     for peak in [saving.peak_bytes, loading.peak_bytes] {
         assert!((1..STATE_BYTES / 16).contains(&peak), "{peak} bytes for {STATE_BYTES} of state");
     }
-    let master = loaded.state("w", State::MasterWeights).unwrap().to_vec(&stream)?;
+    let master = loaded.state::<f32>("w", State::MasterWeights)?.to_vec(&stream)?;
     assert!(master.into_iter().eq(values()));
     Ok(())
 }

@@ -77,7 +77,7 @@ fn parameters_that_are_not_the_registered_ones() {
     };
     assert_refused!(step(|params| params.reverse(), None), ParameterMoved, "`p0`");
     assert_refused!(step(|params| params.truncate(1), None), CountMismatch, "has 1", "all 2");
-    assert_refused!(step(|_| (), Some(DType::F16)), ParameterMoved, "`p1`", "reload_params");
+    assert_refused!(step(|_| (), Some(DType::F16)), ParameterMoved, "`p1`", "rebind_params");
     assert_refused!(step(|_| (), Some(DType::Bf16)), WrongType, "`p1` is bf16");
 }
 
@@ -120,11 +120,28 @@ fn a_stream_of_another_device() -> Outcome {
 #[test]
 fn an_unknown_name() {
     let outcome = harmless(|stream, optimizer, _| {
-        assert!(optimizer.state("p2", State::FirstMoment).is_none());
+        assert_refused!(
+            optimizer.state::<f32>("p2", State::FirstMoment),
+            UnknownName,
+            "parameter named `p2`"
+        );
+        assert_refused!(optimizer.set_group_lr(stream, "head", 0.5), UnknownName, "`head`");
         assert_refused!(optimizer.settings("head"), UnknownName, "group named `head`");
         optimizer.set_settings(stream, "head", Adam::new(0.5))
     });
     assert_refused!(outcome, UnknownName, "group named `head`");
+}
+
+#[test]
+fn a_state_that_is_not_kept_or_not_of_that_type() {
+    let adam = Model::ones(&stream(), Adam::new(0.1), &[1], |builder| builder).optimizer;
+    assert_refused!(adam.state::<f32>("p0", State::Momentum), NoSuchState, "`p0`", "Momentum");
+    assert_refused!(
+        adam.state::<f64>("p0", State::FirstMoment),
+        WrongType,
+        "`p0` is f64",
+        "pass f32"
+    );
 }
 
 #[test]

@@ -140,3 +140,48 @@ fn reloading_restarts_master_weights_and_keeps_other_state() -> Outcome {
     assert_eq!(read_all(&stream, &old).concat(), [0.5; 2]);
     Ok(())
 }
+
+#[test]
+fn rebinding_keeps_master_weights() -> Outcome {
+    let stream = stream();
+    let params = || tensors(&stream, DType::Bf16, &[&[1.0]]);
+    let [mut model, mut twin] =
+        [(); 2].map(|()| Model::new(&stream, &[Sgd::new(1e-3)], params(), |builder| builder));
+    // Too small a step for a `bf16`, so only the master weight has it.
+    assert_eq!(model.step_with(&stream, 1.0), twin.step_with(&stream, 1.0));
+    assert_eq!(model.values(&stream), [1.0]);
+
+    let old = std::mem::replace(&mut model.params, params());
+    model.optimizer.rebind_params(&stream, &model.params)?;
+    assert_eq!(model.step_with(&stream, 8.0), twin.step_with(&stream, 8.0));
+    model.assert_same(&stream, &mut twin);
+    assert_eq!(read_all(&stream, &old).concat(), [1.0]);
+    Ok(())
+}
+
+#[test]
+fn groups_with_different_rates_are_set_one_by_one() -> Outcome {
+    let stream = stream();
+    let params = tensors(&stream, DType::F32, &[&[1.0], &[1.0]]);
+    let mut model = Model::new(&stream, &[Sgd::new(0.5); 2], params, |builder| builder);
+    model.optimizer.set_group_lr(&stream, "group1", 0.25)?;
+    assert_refused!(
+        model.optimizer.set_lr(&stream, 1.0),
+        InvalidSetting,
+        "0.25 in `group1`",
+        "`set_group_lr`"
+    );
+    assert_refused!(
+        model.optimizer.set_group_lr(&stream, "group0", -1.0),
+        InvalidSetting,
+        "`lr` of group `group0`"
+    );
+    model.step_with(&stream, 1.0);
+    assert_eq!(model.values(&stream), [0.5, 0.75]);
+
+    model.optimizer.set_group_lr(&stream, "group0", 0.25)?;
+    model.optimizer.set_lr(&stream, 0.125)?;
+    model.step_with(&stream, 1.0);
+    assert_eq!(model.values(&stream), [0.375, 0.625]);
+    Ok(())
+}

@@ -100,6 +100,9 @@ fn change_settings<A: Subject>(
 ) -> Outcome {
     let rates = values.within(0.02..0.2, 2);
     if values.chance(0.3) {
+        for group in 0..groups.len() {
+            model.optimizer.set_group_lr(stream, &format!("group{group}"), rates[1])?;
+        }
         model.optimizer.set_lr(stream, rates[0])?;
         groups.iter_mut().for_each(|settings| *settings = settings.at_lr(rates[0]));
     }

@@ -2,7 +2,9 @@
 
 use std::iter::zip;
 
-use fusedstep::{Algorithm, DType, Optimizer, OptimizerBuilder, Report, State, Stream, Update};
+use fusedstep::{
+    Algorithm, DType, Error, Optimizer, OptimizerBuilder, Report, State, Stream, Update,
+};
 
 use super::{Guarded, Outcome, Parameter, Values};
 
@@ -93,8 +95,8 @@ impl<A: Algorithm> Model<A> {
     pub fn snapshot(&self, stream: &Stream) -> Vec<Parameter> {
         let parameter = |(index, param): (usize, &Guarded)| {
             let read = |state| {
-                let values = self.optimizer.state(&format!("p{index}"), state)?.to_vec(stream);
-                Some((state, values.unwrap().into_iter().map(f64::from).collect()))
+                let values = read_state(stream, &self.optimizer, &format!("p{index}"), state)?;
+                Some((state, values.into_iter().map(f64::from).collect()))
             };
             let states = EVERY_STATE.into_iter().filter_map(read).collect();
             Parameter { dtype: param.dtype(), values: param.read(stream), states }
@@ -111,6 +113,19 @@ impl<A: Algorithm> Model<A> {
         });
         assert_eq!(ours, theirs);
         super::assert_same_parameters(&self.snapshot(stream), &twin.snapshot(stream));
+    }
+}
+
+/// The values of a parameter's state, if it has that state.
+pub fn read_state<A: Algorithm>(
+    stream: &Stream,
+    optimizer: &Optimizer<A>,
+    param: &str,
+    state: State,
+) -> Option<Vec<f32>> {
+    match optimizer.state(param, state) {
+        Err(Error::NoSuchState { .. }) => None,
+        view => Some(view.unwrap().to_vec(stream).unwrap()),
     }
 }
 
