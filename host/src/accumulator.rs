@@ -57,6 +57,11 @@ impl GradAccumulator {
         self.sums.views()
     }
 
+    /// The sums, for clipping, unscaling or reducing them in place.
+    pub fn grads_mut(&mut self) -> impl ExactSizeIterator<Item = ViewMut<'_, f32>> {
+        self.sums.views().map(ViewMut::new)
+    }
+
     /// Sets the sums to zero, in one launch.
     pub fn zero(&mut self, stream: &Stream) -> Result<()> {
         ops::zero(stream, &mut self.plan, self.sums.views().map(ViewMut::new))

@@ -54,7 +54,9 @@ pub use graph::Graph;
 pub use half::{bf16, f16};
 pub use loss_scale::LossScale;
 pub use loss_scaler::{LossScaler, ScalerStatus};
-pub use memory::{Buffer, DType, Element, Float, TensorMut, TensorRef, View, ViewMut};
+pub use memory::{
+    Buffer, DType, Element, Float, MaybeTensor, MaybeTensorMut, TensorMut, TensorRef, View, ViewMut,
+};
 pub use optim::{Optimizer, OptimizerBuilder, Report, Update};
 pub use plan::Plan;
 pub use stream::Stream;

@@ -9,7 +9,7 @@ use fusedstep_kernels::list;
 
 use crate::memory::Array;
 use crate::ops::{Scale, ScaleTensors};
-use crate::{Device, Error, LossScale, Plan, Result, Stream, TensorMut, View, ViewMut};
+use crate::{Device, Error, LossScale, MaybeTensorMut, Plan, Result, Stream, View, ViewMut};
 
 /// A loss scale on the device, used alone or shared by several optimizers.
 ///
@@ -40,6 +40,18 @@ use crate::{Device, Error, LossScale, Plan, Result, Stream, TensorMut, View, Vie
 pub struct LossScaler {
     /// Its count of owners is one more than the optimizers that share it.
     cell: Arc<Array<Scaler>>,
+    unscaled: Unscaled,
+}
+
+/// Whether `unscale` has been called since the last `update`.
+#[derive(Clone, Copy, PartialEq)]
+enum Unscaled {
+    No,
+    Eagerly,
+    /// By the capture on the stream with this id. That ran nothing, so it binds no other work.
+    InCapture(u64),
+    /// A graph holds an `update`, and the host does not see its replays.
+    Unknown,
 }
 
 /// A [`LossScaler`]'s state.
@@ -59,6 +71,7 @@ impl LossScaler {
     pub fn new(stream: &Stream, settings: LossScale) -> Result<Self> {
         Ok(Self {
             cell: Arc::new(Array::from_slice(stream, "a loss scaler", &[settings.to_scaler()?])?),
+            unscaled: Unscaled::No,
         })
     }
 
@@ -67,36 +80,51 @@ impl LossScaler {
         self.cell.view_at(offset_of!(Scaler, state.scale), 1)
     }
 
+    /// One element: `1/scale`, for [`Step::unscale`](crate::ops::Step::unscale) and the like.
+    pub fn inv_scale(&self) -> View<'_, f32> {
+        self.cell.view_at(offset_of!(Scaler, inv_scale), 1)
+    }
+
     /// A flag that is raised if an overflow has been found since the last update.
     pub fn overflow(&self) -> View<'_, i32> {
         self.cell.view_at(offset_of!(Scaler, overflow), 1)
     }
 
     /// Divides `grads` by the scale in place, and raises [`overflow`](Self::overflow) if a result
-    /// is not finite. Call it once for each gradient.
+    /// is not finite. One call takes all the gradients, and leaves out any that is `None`.
     ///
     /// # Errors
-    /// [`Error::UnscaledTwice`] if an optimizer shares this scaler.
+    /// [`Error::UnscaledTwice`] if an optimizer shares this scaler, or on a second call before
+    /// [`update`](Self::update). Once a graph has captured `update`, a second call goes unnoticed.
     pub fn unscale<'t>(
         &mut self,
         stream: &Stream,
         plan: &mut Plan,
-        grads: impl IntoIterator<Item = impl Into<TensorMut<'t>>>,
+        grads: impl IntoIterator<Item = impl Into<MaybeTensorMut<'t>>>,
     ) -> Result<()> {
         self.check_device(stream)?;
-        if Arc::strong_count(&self.cell) > 1 {
+        let now = match stream.queue()?.is_capturing()? {
+            true => Unscaled::InCapture(stream.id()),
+            false => Unscaled::Eagerly,
+        };
+        if Arc::strong_count(&self.cell) > 1 || self.unscaled == now {
             return Err(Error::UnscaledTwice);
         }
-        let inv_scale = self.cell.view_at::<f32>(offset_of!(Scaler, inv_scale), 1);
-        let unscale = Scale::new(inv_scale).overflow(ViewMut::new(self.overflow()));
-        unscale.run(stream, plan, grads.into_iter().map(ScaleTensors::in_place))
+        let unscale = Scale::new(self.inv_scale()).overflow(ViewMut::new(self.overflow()));
+        let grads = grads.into_iter().map(|grad| ScaleTensors::in_place_if(grad.into().0));
+        unscale.run(stream, plan, grads)?;
+        self.track(now);
+        Ok(())
     }
 
     /// Queues an update of the scale from [`overflow`](Self::overflow), and clears that.
     pub fn update(&mut self, stream: &Stream) -> Result<()> {
         self.check_device(stream)?;
+        let captured = stream.queue()?.is_capturing()?;
         // SAFETY: the cell is one valid `Scaler` on this device.
-        unsafe { stream.launch(&list::control::update_scaler, 1, self.ptr(stream)) }
+        unsafe { stream.launch(&list::control::update_scaler, 1, self.ptr(stream)) }?;
+        self.track(if captured { Unscaled::Unknown } else { Unscaled::No });
+        Ok(())
     }
 
     /// Sets the scale, and leaves the count of clean steps alone. Waits for `stream`.
@@ -117,8 +145,21 @@ impl LossScaler {
         })
     }
 
+    fn track(&mut self, now: Unscaled) {
+        if self.unscaled != Unscaled::Unknown {
+            self.unscaled = now;
+        }
+    }
+
+    /// Takes a checkpoint's state. That abandons the step in progress, so `unscale` may follow.
+    pub(crate) fn restore(&mut self, stream: &Stream, scaler: Scaler) -> Result<()> {
+        self.write(stream, scaler)?;
+        self.track(Unscaled::No);
+        Ok(())
+    }
+
     pub(crate) fn share(&self) -> Self {
-        Self { cell: self.cell.clone() }
+        Self { cell: self.cell.clone(), unscaled: Unscaled::No }
     }
 
     pub(crate) fn device(&self) -> &Device {
@@ -144,7 +185,7 @@ impl LossScaler {
         Ok(unsafe { self.cell.read(stream) }?[0])
     }
 
-    pub(crate) fn write(&self, stream: &Stream, scaler: Scaler) -> Result<()> {
+    fn write(&self, stream: &Stream, scaler: Scaler) -> Result<()> {
         self.check_device(stream)?;
         let queue = stream.eager("changing a loss scaler")?;
         // SAFETY: the queue is this device's and not capturing, and the value is on the stack.

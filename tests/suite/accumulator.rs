@@ -70,3 +70,14 @@ fn a_list_that_does_not_fit_adds_nothing() -> Outcome {
     assert_eq!(sums(&stream, &accumulator), [0.0; 3]);
     Ok(())
 }
+
+#[test]
+fn the_sums_can_be_changed_in_place() -> Outcome {
+    let stream = stream();
+    let mut accumulator = GradAccumulator::new(&stream, [1, 1])?;
+    for (mut sum, value) in zip(accumulator.grads_mut(), [2.0, 3.0]) {
+        sum.copy_from(&stream, &[value])?;
+    }
+    assert_eq!(sums(&stream, &accumulator), [2.0, 3.0]);
+    Ok(())
+}

@@ -1,6 +1,6 @@
 //! A loss scaler, alone and shared.
 
-use fusedstep::{Adam, DType, Device, LossScale, LossScaler, Sgd, Stream};
+use fusedstep::{Adam, DType, Device, Graph, LossScale, LossScaler, Sgd, Stream};
 
 use crate::reference::{Scaler, all_finite, scaled};
 use crate::support::*;
@@ -17,6 +17,7 @@ fn alone_it_matches_the_reference() {
             scaler.unscale(&stream, &mut plan_for(&stream, &grads), &mut grads)?;
             // As in PyTorch, the inverse is an `f32` even for `f64` gradients.
             let inverse = f64::from((1.0 / exact.scale) as f32);
+            assert_eq!(scaler.inv_scale().to_vec(&stream)?, [inverse as f32]);
             assert_list_close(&stream, &grads, |index| scaled(&before[index], inverse));
             assert_eq!(scaler.overflow().to_vec(&stream)?, [i32::from(!all_finite(&before))]);
 
@@ -35,14 +36,12 @@ fn alone_it_matches_the_reference() {
 }
 
 #[test]
-fn an_overflow_that_unscaling_makes_is_found_and_outlasts_a_clean_call() -> Outcome {
+fn an_overflow_that_unscaling_makes_is_found() -> Outcome {
     let stream = stream();
     let mut scaler = LossScaler::new(&stream, LossScale::dynamic().initial(0.5).floor(0.5))?;
-    for value in [60_000.0, 1.0] {
-        let mut grads = tensors(&stream, DType::F16, &[&[value]]);
-        scaler.unscale(&stream, &mut plan_for(&stream, &grads), &mut grads)?;
-        assert_eq!(scaler.overflow().to_vec(&stream)?, [1]);
-    }
+    let mut grads = tensors(&stream, DType::F16, &[&[60_000.0], &[1.0]]);
+    scaler.unscale(&stream, &mut plan_for(&stream, &grads), &mut grads)?;
+    assert_eq!(scaler.overflow().to_vec(&stream)?, [1]);
     scaler.update(&stream)?;
     assert!(scaler.status(&stream)?.overflow_at_floor);
     Ok(())
@@ -113,6 +112,47 @@ fn gradients_cannot_be_unscaled_twice() -> Outcome {
 
     drop(model);
     scaler.unscale(&stream, &mut plan, &mut grads)?;
+    assert_eq!(grads[0].scalar(&stream), 1.0);
+    Ok(())
+}
+
+#[test]
+fn each_update_or_load_allows_one_unscaling() -> Outcome {
+    let (stream, folder) = (stream(), tempfile::tempdir().unwrap());
+    let mut scaler = LossScaler::new(&stream, LossScale::fixed(2.0))?;
+    let mut grads = [Guarded::f32(&stream, &[8.0])];
+    let (mut plan, path) = (plan_for(&stream, &grads), folder.path().join("scaler"));
+    scaler.save(&stream, &path)?;
+    assert_refused!(scaler.unscale(&stream, &mut plan, &mut grads[..0]), CountMismatch, "has 0");
+    scaler.unscale(&stream, &mut plan, &mut grads)?;
+    assert_refused!(scaler.unscale(&stream, &mut plan, &mut grads), UnscaledTwice, "`update`");
+    assert_eq!(grads[0].scalar(&stream), 4.0);
+
+    scaler.update(&stream)?;
+    scaler.unscale(&stream, &mut plan, &mut grads)?;
+    scaler.load(&stream, &path)?;
+    scaler.unscale(&stream, &mut plan, &mut grads)?;
+    assert_eq!(grads[0].scalar(&stream), 1.0);
+    Ok(())
+}
+
+#[test]
+fn neither_a_failed_capture_nor_a_replayed_update_blocks_unscaling() -> Outcome {
+    let stream = stream();
+    let mut scaler = LossScaler::new(&stream, LossScale::fixed(2.0))?;
+    let mut grads = [Guarded::f32(&stream, &[8.0])];
+    let mut plan = plan_for(&stream, &grads);
+    let twice = Graph::capture(stream.device(), |stream| {
+        (0..2).try_for_each(|_| scaler.unscale(stream, &mut plan, &mut grads))
+    });
+    assert_refused!(twice, UnscaledTwice, "`update`");
+    scaler.unscale(&stream, &mut plan, &mut grads)?;
+
+    let update = Graph::capture(stream.device(), |stream| scaler.update(stream))?;
+    for _ in 0..2 {
+        update.launch(&stream)?;
+        scaler.unscale(&stream, &mut plan, &mut grads)?;
+    }
     assert_eq!(grads[0].scalar(&stream), 1.0);
     Ok(())
 }

@@ -89,6 +89,6 @@ impl LossScaler {
         let reader = Reader::open(path.as_ref(), FORMAT)?;
         reader.check(&Contents::new())?;
         let scaler = reader.record::<ScalerRecord>()?.to_scaler();
-        self.write(stream, scaler.map_err(|error| reader.damaged(error))?)
+        self.restore(stream, scaler.map_err(|error| reader.damaged(error))?)
     }
 }

@@ -11,6 +11,6 @@ pub(crate) use arena::Arena;
 pub(crate) use array::{Allocation, Array, host_vec};
 pub use buffer::Buffer;
 pub use element::{DType, Element, Float};
-pub use tensor::{TensorMut, TensorRef};
+pub use tensor::{MaybeTensor, MaybeTensorMut, TensorMut, TensorRef};
 pub(crate) use view::{Owner, Region};
 pub use view::{View, ViewMut};

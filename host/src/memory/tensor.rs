@@ -95,3 +95,36 @@ impl<'a, T: Float> From<&'a mut Buffer<T>> for TensorMut<'a> {
         buffer.view_mut().into()
     }
 }
+
+/// A [`TensorRef`] that may be absent, like the gradient of an unused parameter. Whatever converts
+/// to a `TensorRef` converts to it, and so does an `Option` of that.
+#[derive(Clone, Copy, Debug)]
+pub struct MaybeTensor<'a>(pub(crate) Option<TensorRef<'a>>);
+
+impl<'a, T: Into<TensorRef<'a>>> From<T> for MaybeTensor<'a> {
+    fn from(tensor: T) -> Self {
+        Self(Some(tensor.into()))
+    }
+}
+
+impl<'a, T: Into<TensorRef<'a>>> From<Option<T>> for MaybeTensor<'a> {
+    fn from(tensor: Option<T>) -> Self {
+        Self(tensor.map(Into::into))
+    }
+}
+
+/// Like [`MaybeTensor`], for a [`TensorMut`].
+#[derive(Debug)]
+pub struct MaybeTensorMut<'a>(pub(crate) Option<TensorMut<'a>>);
+
+impl<'a, T: Into<TensorMut<'a>>> From<T> for MaybeTensorMut<'a> {
+    fn from(tensor: T) -> Self {
+        Self(Some(tensor.into()))
+    }
+}
+
+impl<'a, T: Into<TensorMut<'a>>> From<Option<T>> for MaybeTensorMut<'a> {
+    fn from(tensor: Option<T>) -> Self {
+        Self(tensor.map(Into::into))
+    }
+}

@@ -5,7 +5,7 @@ use fusedstep_kernels::list;
 
 use super::{Scalar, scale_args};
 use crate::plan::{Slot, Types};
-use crate::{NormType, Plan, Result, Stream, TensorMut, ViewMut, settings};
+use crate::{MaybeTensorMut, NormType, Plan, Result, Stream, ViewMut, settings};
 
 /// What PyTorch's `clip_grad_norm_` adds to the norm.
 pub(crate) const CLIP_EPSILON: f32 = 1e-6;
@@ -45,15 +45,18 @@ impl<'a> ClipGradNorm<'a> {
         Self { overflow: Some(flag.into()), ..self }
     }
 
-    /// Queues the operation.
+    /// Queues the operation. A gradient that is `None` is left out.
     pub fn run<'t>(
         self,
         stream: &Stream,
         plan: &mut Plan,
-        grads: impl IntoIterator<Item = impl Into<TensorMut<'t>>>,
+        grads: impl IntoIterator<Item = impl Into<MaybeTensorMut<'t>>>,
     ) -> Result<()> {
         let mut call = plan.call(stream)?;
-        call.each(grads, |call, grad| call.write(Slot::X, "grad", grad.into().0, Types::UpToF32))?;
+        call.each(grads, |call, grad| match grad.into().0 {
+            Some(grad) => call.write(Slot::X, "grad", grad.0, Types::UpToF32),
+            None => call.leave_out(&[Slot::X]),
+        })?;
         let max_norm = self.max_norm.bind(&mut call, "max_norm", settings::positive)?;
         let total = Some(call.output("total", self.total, 1)?);
         let overflow = call.flag(self.overflow)?;

@@ -5,7 +5,7 @@ use fusedstep_kernels::abi::{NormJob, Ptr};
 use super::Scalar;
 use super::scalar::FlagUse;
 use crate::plan::{Call, Slot, Types};
-use crate::{Error, NormType, Plan, Result, Stream, TensorRef, ViewMut, settings};
+use crate::{Error, MaybeTensor, NormType, Plan, Result, Stream, ViewMut, settings};
 
 /// Where norms go.
 #[derive(Debug, Default)]
@@ -81,15 +81,18 @@ impl<'a> Norm<'a> {
         Self { flag: FlagUse::SkipOrRaise(flag.into()), ..self }
     }
 
-    /// Queues the operation.
+    /// Queues the operation. A tensor that is `None` counts as zeros.
     pub fn run<'t>(
         self,
         stream: &Stream,
         plan: &mut Plan,
-        tensors: impl IntoIterator<Item = impl Into<TensorRef<'t>>>,
+        tensors: impl IntoIterator<Item = impl Into<MaybeTensor<'t>>>,
     ) -> Result<()> {
         let mut call = plan.call(stream)?;
-        call.each(tensors, |call, x| call.read(Slot::X, "x", x.into(), Types::UpToF32))?;
+        call.each(tensors, |call, x| match x.into().0 {
+            Some(x) => call.read(Slot::X, "x", x, Types::UpToF32),
+            None => call.leave_out(&[Slot::X]),
+        })?;
         let (total, per_tensor) = self.outputs.bind(&mut call)?;
         if total.is_none() && per_tensor.is_none() {
             return Err(Error::MissingTensor { tensor: "`total` or `per_tensor`".into() });

@@ -12,20 +12,24 @@ use crate::{Plan, Result, Stream, TensorMut, TensorRef, ViewMut, settings};
 /// One input of [`Scale`] and its output.
 #[derive(Debug)]
 pub struct ScaleTensors<'a> {
-    x: TensorRef<'a>,
-    out: TensorMut<'a>,
+    /// `None` is left out.
+    pair: Option<(TensorRef<'a>, TensorMut<'a>)>,
 }
 
 impl<'a> ScaleTensors<'a> {
     /// Scales `x` into `out`, which may have another type.
     pub fn new(x: impl Into<TensorRef<'a>>, out: impl Into<TensorMut<'a>>) -> Self {
-        Self { x: x.into(), out: out.into() }
+        Self { pair: Some((x.into(), out.into())) }
     }
 
     /// Scales `x` where it is.
     pub fn in_place(x: impl Into<TensorMut<'a>>) -> Self {
-        let out = x.into();
-        Self { x: out.0, out }
+        Self::in_place_if(Some(x.into()))
+    }
+
+    /// Scales `x` where it is, if there is one.
+    pub(crate) fn in_place_if(x: Option<TensorMut<'a>>) -> Self {
+        Self { pair: x.map(|out| (out.0, out)) }
     }
 }
 
@@ -86,7 +90,8 @@ impl<'a> Scale<'a> {
         let (total, per_tensor) = self.norms.bind(&mut call)?;
         let measures = total.is_some() || per_tensor.is_some();
         let mut types = measures.then_some(Types::UpToF32);
-        call.each(tensors, |call, ScaleTensors { x, out }| {
+        call.each(tensors, |call, ScaleTensors { pair }| {
+            let Some((x, out)) = pair else { return call.leave_out(&[Slot::X, Slot::OUT]) };
             let types = *types.get_or_insert(Types::following(x.dtype()));
             call.read_or_alias(Slot::X, "x", (x, out.0), types)?;
             call.write(Slot::OUT, "out", out.0, types)
@@ -102,7 +107,8 @@ impl<'a> Scale<'a> {
             };
             let (fused, [squares, _]) = (&list::scale_and_norm::apply, launcher.partials());
             // SAFETY: both columns are set, to `f64` only for the `f64` kernel, and the call
-            // checked the other addresses. The fused kernel writes the partials that are combined.
+            // checked the other addresses. The fused kernel writes the partials that are combined:
+            // only `LossScaler` leaves tensors out, and it asks for no norms.
             unsafe {
                 if measures {
                     launcher.over_chunks(fused, ScaleNormArgs { scale, squares })?;

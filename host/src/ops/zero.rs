@@ -4,18 +4,19 @@ use fusedstep_kernels::abi::ZeroArgs;
 use fusedstep_kernels::list;
 
 use crate::plan::{Slot, Types};
-use crate::{Plan, Result, Stream, TensorMut};
+use crate::{MaybeTensorMut, Plan, Result, Stream, TensorMut};
 
-/// Sets every element of `tensors`, such as a model's gradients, to zero in one launch.
+/// Sets every element of `tensors`, such as a model's gradients, to zero in one launch. A
+/// tensor that is `None` is left out.
 pub fn zero<'t>(
     stream: &Stream,
     plan: &mut Plan,
-    tensors: impl IntoIterator<Item = impl Into<TensorMut<'t>>>,
+    tensors: impl IntoIterator<Item = impl Into<MaybeTensorMut<'t>>>,
 ) -> Result<()> {
     let mut call = plan.call(stream)?;
     let mut types = None;
     call.each(tensors, |call, out| {
-        let out = out.into().0;
+        let Some(TensorMut(out)) = out.into().0 else { return call.leave_out(&[Slot::OUT]) };
         call.write(Slot::OUT, "out", out, *types.get_or_insert(Types::following(out.dtype())))
     })?;
     call.finish(|launcher| {

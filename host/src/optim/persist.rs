@@ -110,7 +110,7 @@ impl<A: Algorithm> Optimizer<A> {
             self.progress.write(queue, 0, &[progress])
         })?;
         if let Some(scaler) = scaler {
-            self.scaler.write(stream, scaler)?;
+            self.scaler.restore(stream, scaler)?;
         }
         self.mailbox.reset(applied, skipped, self.scaler.status(stream)?.scale);
         self.max_norm = record.max_grad_norm;

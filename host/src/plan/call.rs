@@ -180,6 +180,12 @@ impl<L> Call<'_, L> {
         self.roster.table.set(slot, self.index, operand);
     }
 
+    /// Marks the current tensor as absent from these columns, whatever an earlier call left there.
+    pub fn leave_out(&mut self, slots: &[Slot]) -> Result<()> {
+        slots.iter().for_each(|&slot| self.set(slot, Operand::ABSENT));
+        Ok(())
+    }
+
     /// Checks an input of the current tensor and puts it in the table.
     #[inline]
     pub fn read(

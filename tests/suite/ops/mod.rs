@@ -3,6 +3,7 @@
 mod axpby;
 mod clip;
 mod lamb_stages;
+mod missing;
 mod norm;
 mod refusals;
 mod scale;
