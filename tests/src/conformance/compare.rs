@@ -1,6 +1,7 @@
 //! Whether a result matches its recording.
 
 use anyhow::{Result, bail, ensure};
+use approx::abs_diff_eq;
 use fusedstep::DType;
 
 use super::tensors::Recorded;
@@ -18,7 +19,9 @@ pub fn compare(ours: &[f64], expected: &Recorded, tolerance: Option<f64>) -> Res
     };
     let rms = finite_rms(values);
     let agree = |ours: f64, expected: f64| match expected.is_finite() {
-        true => (ours - expected).abs() <= tolerance * expected.abs() + tolerance * rms,
+        true => {
+            abs_diff_eq!(ours, expected, epsilon = tolerance * expected.abs() + tolerance * rms)
+        }
         false => !ours.is_finite(),
     };
     let wrong: Vec<_> = (0..len).filter(|&index| !agree(ours[index], values[index])).collect();

@@ -2,6 +2,7 @@
 
 use std::fmt::{Debug, Display};
 
+use approx::abs_diff_eq;
 use fusedstep::DType;
 
 /// Checks a result that was stored as `dtype`, and whose inputs were about 1 in size.
@@ -34,7 +35,8 @@ pub fn assert_close_at(
             return found == exact || (found.is_nan() && exact.is_nan());
         }
         let size = exact.abs();
-        (found - exact).abs() <= arithmetic * (size + magnitude) + rounding * size.max(least_normal)
+        let allowed = arithmetic * (size + magnitude) + rounding * size.max(least_normal);
+        abs_diff_eq!(found, exact, epsilon = allowed)
     });
 }
 
