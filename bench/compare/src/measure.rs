@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 
-const OUR_PARTS: &[&str] = &["multi", "host", "weight_norm"];
+const OUR_PARTS: &[&str] = &["multi", "host", "weight_norm", "weight_norm_sweep"];
 /// The peers' parts that take seconds, and so run by default.
 const QUICK_PARTS: &[&str] = &["multi", "weight_norm"];
 const REQUESTED_PARTS: &[&str] = &["weight_norm_compile", "adam_compile", "mlp"];

@@ -27,6 +27,8 @@ impl fmt::Display for Rule {
 struct Entry {
     op: String,
     rule: Rule,
+    /// Without any, it applies to every work.
+    #[serde(default)]
     works: Vec<String>,
 }
 
@@ -38,7 +40,9 @@ impl Rules {
     }
 
     pub fn find(&self, op: &str, work: &str) -> Option<Rule> {
-        let applies = |entry: &&Entry| entry.op == op && entry.works.iter().any(|w| w == work);
+        let applies = |entry: &&Entry| {
+            entry.op == op && (entry.works.is_empty() || entry.works.iter().any(|w| w == work))
+        };
         self.0.iter().find(applies).map(|entry| entry.rule)
     }
 }

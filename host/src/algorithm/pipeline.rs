@@ -1,7 +1,7 @@
 //! The launches of one update, for every algorithm, stateless or not.
 
 use fusedstep_kernels::abi::{
-    Clip, Flag, Groups, LambArgs, LayerNorms, NormJob, PrepareArgs, Ptr, Scalar, StepCount,
+    Clip, Flag, Groups, LambArgs, NormJob, PrepareArgs, Ptr, Scalar, StepCount, TensorNorms,
     UpdateArgs,
 };
 use fusedstep_kernels::kernel::{Entry, Kernel};
@@ -80,7 +80,7 @@ impl<Rule> Kernels<Rule> {
         let (tensors, steps, grad) =
             (launcher.tensors(), launcher.scratch(), launcher.column(Slot::GRAD));
         let [l2, max] = launcher.norms();
-        let layer_norms = LayerNorms { running: running_norms, l2, max };
+        let tensor_norms = TensorNorms { running: running_norms, l2, max };
         let prepare = PrepareArgs {
             tensors,
             grad,
@@ -91,7 +91,7 @@ impl<Rule> Kernels<Rule> {
             skip,
             inv_scale,
             clip,
-            layer_norms,
+            tensor_norms,
             steps,
         };
         let update = UpdateArgs {

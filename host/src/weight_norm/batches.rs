@@ -130,8 +130,9 @@ struct TileTables {
     jobs: Array<TileJob>,
     /// Indexed by layer.
     geometries: Array<TileGeometry>,
-    partials: Array<f64>,
+    /// What its split tiles need of the scratch.
     counters: usize,
+    sums: usize,
 }
 
 impl TileTables {
@@ -142,15 +143,14 @@ impl TileTables {
         blocks: usize,
     ) -> Result<Self> {
         let (mut jobs, mut geometries) = (host_vec(WHAT, blocks)?, Vec::new());
-        let (mut counters, mut partials) = (0, 0);
+        let (mut counters, mut sums) = (0, 0);
         for &(layer, tiles) in group {
             // Other layers' entries are never read.
-            geometries.resize(layer as usize + 1, tiles.geometry(counters as u32, partials));
+            geometries.resize(layer as usize + 1, tiles.geometry(counters as u32, sums));
             tiles.schedule(layer, &mut jobs);
             if tiles.is_split() {
-                counters += tiles.count() as usize;
-                partials += (tiles.scratch_len()
-                    * layers[layer as usize].norm_dtype().size() as u64)
+                counters += 2 * tiles.count() as usize;
+                sums += (tiles.scratch_len() * layers[layer as usize].norm_dtype().size() as u64)
                     .div_ceil(8);
             }
         }
@@ -159,8 +159,8 @@ impl TileTables {
             first: First { layer, geometry: geometries[layer as usize], blocks: tiles.blocks() },
             jobs: Array::from_slice(stream, WHAT, &jobs)?,
             geometries: Array::from_slice(stream, WHAT, &geometries)?,
-            partials: Array::uninit(stream.device(), WHAT, partials as usize)?,
             counters,
+            sums: sums as usize,
         })
     }
 }
@@ -171,6 +171,7 @@ pub struct Batches {
     rows: Vec<Batch<RowWork, MemberTables<RowGeometry>>>,
     short_rows: Vec<Batch<Members<ShortRowGeometry>, MemberTables<ShortRowGeometry>>>,
     tiles: Vec<Batch<TileWork, TileTables>>,
+    counters: usize,
 }
 
 fn row_threads(geometry: &RowGeometry) -> u32 {
@@ -235,16 +236,25 @@ impl Batches {
         self.rows.len() + self.short_rows.len() + self.tiles.len()
     }
 
-    /// The most split tiles in a launch. Each needs a counter, which the launch leaves at zero.
-    pub fn counters(&self) -> usize {
-        self.tiles.iter().map(|batch| batch.tables.counters).fold(0, usize::max)
+    /// The scratch starts with counters, which every launch leaves at zero.
+    fn counter_bytes(&self) -> usize {
+        self.counters.next_multiple_of(4) * size_of::<u32>()
+    }
+
+    /// Lays out one scratch for both directions, and returns its bytes.
+    pub fn share_scratch(both: &mut [Self; 2]) -> usize {
+        let tables = || both.iter().flat_map(|batches| &batches.tiles).map(|batch| &batch.tables);
+        let counters = tables().map(|tables| tables.counters).fold(0, usize::max);
+        let sums = tables().map(|tables| tables.sums).fold(0, usize::max);
+        both.iter_mut().for_each(|batches| batches.counters = counters);
+        both[0].counter_bytes() + sums * size_of::<f64>()
     }
 
     /// # Safety
     /// The call set every one of [`SLOTS`] for each layer, to tensors of that layer's lengths and
-    /// types or, where the kernels allow it, to none. Its scratch has the counters.
+    /// types or, where the kernels allow it, to none. Its scratch is [`Self::share_scratch`].
     pub unsafe fn launch(launcher: &Launcher<'_, Self>, epsilon: f64) -> Result<()> {
-        let (Self { rows, short_rows, tiles }, stream) = (launcher.layout, launcher.stream);
+        let (Self { rows, short_rows, tiles, .. }, stream) = (launcher.layout, launcher.stream);
         for batch in rows {
             let work = RowWork {
                 first: batch.tables.first.work(launcher),
@@ -262,7 +272,7 @@ impl Batches {
                 first: batch.tables.first.work(launcher),
                 jobs: batch.tables.jobs.ptr(stream),
                 geometries: batch.tables.geometries.ptr(stream),
-                partials: batch.tables.partials.ptr(stream),
+                sums: launcher.scratch::<u8>().field(launcher.layout.counter_bytes()),
                 counters: launcher.scratch(),
             };
             // SAFETY: the caller's conditions.

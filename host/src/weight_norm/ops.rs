@@ -79,14 +79,15 @@ impl WeightNormPlan {
         names: Vec<String>,
     ) -> Result<Self> {
         stream.eager("allocating")?;
-        let batches = [Batches::new(stream, &layers, false)?, Batches::new(stream, &layers, true)?];
-        let counter_bytes = batches[0].counters().max(batches[1].counters()) * size_of::<u32>();
+        let mut batches =
+            [Batches::new(stream, &layers, false)?, Batches::new(stream, &layers, true)?];
+        let scratch_bytes = Batches::share_scratch(&mut batches);
         let roster = Roster::new(
             stream,
             owner,
             layers.iter().map(Layer::elements).collect(),
             names,
-            counter_bytes,
+            scratch_bytes,
         )?;
         Ok(Self { layers, batches, roster })
     }

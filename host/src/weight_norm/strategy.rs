@@ -1,7 +1,7 @@
 //! Chooses how blocks cover a layer. It depends only on the shape and type, and so do the bits.
 
 use fusedstep_kernels::abi::{
-    Divisor, MAX_TILE_SLICES, ROW_PACKS, RowGeometry, Segments, ShortRowGeometry, TILE_THREADS,
+    Divisor, MAX_SHORT_ROWS, ROW_PACKS, RowGeometry, Segments, ShortRowGeometry, TILE_THREADS,
     max_row_threads,
 };
 
@@ -84,7 +84,7 @@ fn rows(sizes: Sizes, row_packs: u64) -> RowGeometry {
 fn short_rows(sizes: Sizes) -> ShortRowGeometry {
     let capacity = THREADS * ROW_PACKS as u64 * sizes.lanes;
     let unit = sizes.runs_to_align(sizes.inner);
-    let rows_per_block = (capacity / sizes.inner).min(MAX_TILE_SLICES.into()) / unit * unit;
+    let rows_per_block = (capacity / sizes.inner).min(MAX_SHORT_ROWS.into()) / unit * unit;
     let segments = segments(rows_per_block, sizes.inner, 1);
     ShortRowGeometry { rows: sizes.slices, rows_per_block: rows_per_block as u32, segments }
 }

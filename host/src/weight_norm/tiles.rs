@@ -8,7 +8,7 @@
 
 use std::ops::RangeInclusive;
 
-use fusedstep_kernels::abi::{MAX_TILE_SLICES, Role, TileGeometry, TileJob, tile_packs};
+use fusedstep_kernels::abi::{Divisor, MAX_TILE_SLICES, Role, TileGeometry, TileJob, tile_packs};
 
 use super::strategy::{Sizes, THREADS, WARP, segments};
 
@@ -36,11 +36,19 @@ const PARTIAL_SUMS: u64 = 32_768;
 /// The limit on a tile's summing blocks stays in this range, to keep the GPU busy.
 const SUMMING_BLOCKS: RangeInclusive<u64> = 128..=4096;
 
+/// Keeps the numbers of copied slices within what a [`Divisor`] divides.
+const MAX_COPIED_SLICES: u64 = 8192;
+
 /// A layer as tiles. Each is a matrix, of which a block covers `width` columns and `height` rows
 /// with one pack a thread.
 #[derive(Clone, Copy)]
 pub struct Tiles {
+    /// With the copies side by side.
     sizes: Sizes,
+    /// See [`TileGeometry::copies`].
+    copies: u64,
+    /// The layer's elements, which may leave the last row of copies short.
+    len: u64,
     packs: u64,
     shape: Shape,
     tile_slices: u64,
@@ -60,11 +68,29 @@ enum Shape {
 
 impl Tiles {
     pub fn new(sizes: Sizes, backward: bool) -> Self {
+        let plain = Self::plain(sizes, backward);
+        let copies = sizes.runs_to_align(sizes.slices * sizes.inner);
+        let idle_lanes = 4 * plain.width * plain.height < 3 * THREADS * sizes.lanes;
+        let wasteful =
+            sizes.outer > 1 && copies > 1 && (plain.shape == Shape::Columns || idle_lanes);
+        if !(wasteful && plain.exceeds_cache() && sizes.slices <= MAX_COPIED_SLICES) {
+            return plain;
+        }
+        // Ragged rows, laid side by side until they make whole packs. All tiles must then be
+        // summed before any is applied, which costs nothing when the cache is no help anyway.
+        let wider =
+            Sizes { outer: sizes.outer.div_ceil(copies), slices: sizes.slices * copies, ..sizes };
+        Self { copies, len: sizes.len(), ..Self::columns(wider, plain.packs, WARP) }
+    }
+
+    fn plain(sizes: Sizes, backward: bool) -> Self {
         let Sizes { outer, slices, inner, lanes } = sizes;
         let (packs, period, block_len) =
             (tile_packs(backward) as u64, slices * inner, THREADS * lanes);
         let wrapped = |tile_slices, slice_width, width| Self {
             sizes,
+            copies: 1,
+            len: sizes.len(),
             packs,
             shape: Shape::Wrapped,
             tile_slices,
@@ -80,17 +106,23 @@ impl Tiles {
             let unit = period * sizes.runs_to_align(period);
             wrapped(slices, inner, block_len / unit * unit)
         } else {
-            Self::columns(sizes, packs)
+            // Ragged tiles are wider, so that their edges waste fewer lanes.
+            Self::columns(
+                sizes,
+                packs,
+                if period.is_multiple_of(lanes) { LINE_PACKS } else { WARP },
+            )
         }
     }
 
-    fn columns(sizes: Sizes, packs: u64) -> Self {
+    /// Tiles that are at least `least_packs` wide, where the layer is.
+    fn columns(sizes: Sizes, packs: u64, least_packs: u64) -> Self {
         let Sizes { outer, slices, inner, lanes } = sizes;
         let pitch = slices * inner;
         let ragged_pitch = !pitch.is_multiple_of(lanes);
-        // Narrow, unless ragged edges or wide slices would waste lanes, or few rows waste threads.
+        // Narrow, unless wide slices would waste lanes, or few rows waste threads.
         let wanted = [
-            if ragged_pitch { WARP } else { LINE_PACKS },
+            least_packs,
             (4 * inner).div_ceil(lanes).next_power_of_two(),
             THREADS / outer.div_ceil(packs).next_power_of_two(),
         ];
@@ -119,6 +151,8 @@ impl Tiles {
         };
         Self {
             sizes,
+            copies: 1,
+            len: sizes.len(),
             packs,
             shape: Shape::Columns,
             tile_slices,
@@ -174,7 +208,7 @@ impl Tiles {
     }
 
     pub fn is_split(&self) -> bool {
-        self.blocks_of(Role::Apply) > 1
+        self.blocks_of(Role::Apply) > 1 || self.copies > 1
     }
 
     pub fn blocks(&self) -> u64 {
@@ -187,8 +221,9 @@ impl Tiles {
         self.count() * (self.blocks_of(Role::Sum) + 1) * self.tile_slices
     }
 
-    pub fn geometry(&self, first_counter: u32, first_partial: u64) -> TileGeometry {
+    pub fn geometry(&self, first_counter: u32, first_sum: u64) -> TileGeometry {
         let Self { tile_slices, slice_width, width, height, .. } = *self;
+        let copied = self.copies > 1;
         TileGeometry {
             pitch: self.pitch(),
             tile_slices: tile_slices as u32,
@@ -202,9 +237,14 @@ impl Tiles {
             ),
             final_segments: segments(tile_slices, 1, (THREADS / tile_slices).max(1)),
             summing_blocks: self.blocks_of(Role::Sum) as u32,
-            applying_blocks: self.blocks_of(Role::Apply) as u32,
+            waiters: (self.blocks_of(Role::Apply) * if copied { self.count() } else { 1 }) as u32,
+            copies: self.copies as u32,
+            true_slices: Divisor::new(
+                if copied { self.sizes.slices / self.copies } else { 1 } as u32
+            ),
+            tiles: self.count() as u32,
             first_counter,
-            first_partial,
+            first_sum,
         }
     }
 
@@ -217,7 +257,7 @@ impl Tiles {
         // A wrapped tile's matrix starts with the pack that holds its first element.
         let (head, end, columns) = match self.shape {
             Shape::Wrapped => (origin % lanes, origin + self.wrapped_len(), self.width),
-            Shape::Columns => (0, self.sizes.len(), self.width.min(slices * inner - left)),
+            Shape::Columns => (0, self.len, self.width.min(slices * inner - left)),
         };
         let start = origin - head + top * self.pitch() + left;
         let rows = end.saturating_sub(start).div_ceil(self.pitch()).min(block_rows);
@@ -257,15 +297,22 @@ impl Tiles {
         })
     }
 
+    fn tile_kib(&self) -> u64 {
+        BLOCK_KIB * self.blocks_of(Role::Apply)
+    }
+
+    /// Whether even one tile is too large to be read again from the cache. Ragged ones share cache
+    /// lines with their neighbours, so they need the room of two.
+    fn exceeds_cache(&self) -> bool {
+        self.tile_kib() << u32::from(!self.pitch().is_multiple_of(self.sizes.lanes)) > CACHED_KIB
+    }
+
     fn panel_tiles(&self) -> u64 {
-        let tile_kib = BLOCK_KIB * self.blocks_of(Role::Apply);
-        // Ragged tiles share cache lines with their neighbours, so they need the room of two.
-        let is_ragged = !self.pitch().is_multiple_of(self.sizes.lanes);
-        if self.shape == Shape::Columns && tile_kib << u32::from(is_ragged) > CACHED_KIB {
+        if self.copies > 1 || (self.shape == Shape::Columns && self.exceeds_cache()) {
             // The cache is no help, so read whole rows, which memory serves fastest.
             return self.count();
         }
-        (PANEL_KIB / tile_kib).clamp(1, self.count())
+        (PANEL_KIB / self.tile_kib()).clamp(1, self.count())
     }
 
     /// Appends every block's job, in the order of launch.

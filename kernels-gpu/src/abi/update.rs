@@ -38,7 +38,7 @@ pub enum StepCount {
 /// Norms for a rule that normalises each tensor's gradient. Each has one value a tensor.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct LayerNorms {
+pub struct TensorNorms {
     /// The rule's running norms. Without them the other fields are not read.
     pub running: Option<Ptr<f32>>,
     /// Euclidean norms of the unscaled gradients, read for groups that use them.
@@ -66,7 +66,7 @@ pub struct PrepareArgs<Settings> {
     pub inv_scale: Scalar,
     /// If its norm is not finite, every tensor is left out.
     pub clip: Clip,
-    pub layer_norms: LayerNorms,
+    pub tensor_norms: TensorNorms,
     /// Receives one step for each tensor.
     pub steps: Ptr<StepSlot>,
 }

@@ -10,7 +10,9 @@ use super::{Column, Operand, Ptr};
 /// Threads in a block of the tile kernels.
 pub const TILE_THREADS: u32 = 256;
 /// The most slices in a tile.
-pub const MAX_TILE_SLICES: u32 = 6 * TILE_THREADS;
+pub const MAX_TILE_SLICES: u32 = 4 * TILE_THREADS;
+/// The most short rows in a block, and the most slices that its shared memory holds.
+pub const MAX_SHORT_ROWS: u32 = 6 * TILE_THREADS;
 /// The 16-byte packs of each input that a thread of a row or short-row kernel holds.
 pub const ROW_PACKS: usize = 4;
 
@@ -108,9 +110,9 @@ pub struct TileWork {
     pub jobs: Ptr<TileJob>,
     /// One for each layer that has jobs, at its index.
     pub geometries: Ptr<TileGeometry>,
-    /// Scratch for split tiles. Sums in `f32` take two to an element.
-    pub partials: Ptr<f64>,
-    /// One for each split tile. They are zero before the launch, which leaves them so.
+    /// Scratch for split tiles' sums. In `f32` they take two to an element.
+    pub sums: Ptr<f64>,
+    /// For split tiles to meet at. They are zero before the launch, which leaves them so.
     pub counters: Ptr<u32>,
 }
 
@@ -215,13 +217,20 @@ pub struct TileGeometry {
     pub final_segments: Segments,
     /// The blocks that sum each split tile.
     pub summing_blocks: u32,
-    /// The blocks that apply it, all of which come after those.
-    pub applying_blocks: u32,
-    /// The layer's first counter.
+    /// The blocks that wait at each gate. They all come after those that open it.
+    pub waiters: u32,
+    /// How many rows of the layer lie side by side, to make ragged rows whole packs. Each copy of
+    /// a slice is summed as one of its own. Above 1, all tiles share one gate.
+    pub copies: u32,
+    /// The layer's true slices if there are copies, and otherwise 1.
+    pub true_slices: Divisor,
+    /// The layer's tiles.
+    pub tiles: u32,
+    /// The layer's first counter. Each tile has one for arrivals, and then one for its gate.
     pub first_counter: u32,
-    /// Where the layer's scratch starts. A tile has a row of `tile_slices` sums for each summing
-    /// block, and then one of totals.
-    pub first_partial: u64,
+    /// Where the layer's sums start: a total for each slice of each tile, and then for each tile
+    /// a row of `tile_slices` for each summing block.
+    pub first_sum: u64,
 }
 
 /// What a block does with its part of a split tile.

@@ -4,14 +4,17 @@ use super::reduce::SHARED_BYTES;
 use crate::abi::Ptr;
 use crate::device::{counter, shared, thread};
 
-/// Some blocks [`arrive`](Self::arrive), the last of them [`open`](Self::open)s, and then
-/// later blocks [`wait`](Self::wait). Each call counts once, and the last returns the counter to 0.
+/// Some blocks [`arrive`](Self::arrive), and the last of them [`open`](Self::open)s a gate, at
+/// which later blocks [`wait`](Self::wait). Several rendezvous may share a gate, and must then all
+/// open it. The last call on each counter returns it to 0.
 ///
 /// Every thread of a block makes each call, and the launch has [`SHARED_BYTES`].
 #[derive(Clone, Copy)]
 pub struct Rendezvous {
     pub counter: Ptr<u32>,
     pub arrivals: u32,
+    pub gate: Ptr<u32>,
+    pub openers: u32,
     pub waiters: u32,
 }
 
@@ -23,15 +26,14 @@ impl Rendezvous {
     /// others' writes are visible.
     ///
     /// # Safety
-    /// The counter is live, and is used only as the type describes.
+    /// The counters are live, and are used only as the type describes.
     #[inline(always)]
     pub unsafe fn arrive(self) -> bool {
         // SAFETY: the caller's conditions, and barriers lie on both sides of the shared word's write.
         unsafe {
             thread::sync_threads();
             if thread::thread_idx_x() == 0 {
-                let earlier =
-                    counter::advance_in_order(self.counter.address(), self.arrivals + self.waiters);
+                let earlier = counter::advance_in_order(self.counter.address(), self.arrivals - 1);
                 shared::store(Self::ANSWER, u32::from(earlier == self.arrivals - 1));
             }
             thread::sync_threads();
@@ -49,7 +51,7 @@ impl Rendezvous {
         unsafe {
             thread::sync_threads();
             if thread::thread_idx_x() == 0 {
-                counter::advance_in_order(self.counter.address(), self.arrivals + self.waiters);
+                counter::advance_in_order(self.gate.address(), self.openers + self.waiters - 1);
             }
         }
     }
@@ -60,11 +62,11 @@ impl Rendezvous {
     /// As for [`Self::arrive`], and all the arriving blocks have lower numbers than this one.
     #[inline(always)]
     pub unsafe fn wait(self) {
-        // SAFETY: the caller's conditions. The counter wraps only after every waiter has passed.
+        // SAFETY: the caller's conditions. The gate wraps only after every waiter has passed.
         unsafe {
             if thread::thread_idx_x() == 0 {
-                counter::wait_above(self.counter.address(), self.arrivals);
-                counter::advance(self.counter.address(), self.arrivals + self.waiters);
+                counter::wait_above(self.gate.address(), self.openers - 1);
+                counter::advance(self.gate.address(), self.openers + self.waiters - 1);
             }
             thread::sync_threads();
         }

@@ -30,11 +30,8 @@ pub struct Strip<const N: usize, const PACKS: usize> {
     held: u32,
     /// A bit for each that is cut, and `PACKS` higher for each that is whole but unaligned.
     loose: u32,
-    /// The lanes that the run's start cuts from the first pack.
-    head: u32,
-    /// The lanes that the run's end leaves in the pack that it cuts, and which that is.
-    tail: u32,
-    tail_pack: u32,
+    /// [`Ends`], a byte for each field, since registers are scarce while packs are held.
+    ends: u32,
 }
 
 impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
@@ -46,7 +43,8 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
         let cut = (u32::from(head != 0) | u32::from(tail != 0) << tail_pack) & ((1 << PACKS) - 1);
         let whole = ((1 << tail_pack) - 1) & !cut;
         let (held, unaligned) = if aligned { (whole, 0) } else { (0, whole) };
-        Self { first, step, held, loose: cut | unaligned << PACKS, head, tail, tail_pack }
+        let ends = opaque(head | tail_pack << 8 | tail << 16);
+        Self { first, step, held, loose: cut | unaligned << PACKS, ends }
     }
 
     /// Thread `rank`'s share of the `len` elements from `start`, which `threads` threads take
@@ -94,8 +92,9 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
         let mut left = self.loose;
         while opaque(left) != 0 {
             let pack = left.trailing_zeros() % PACKS as u32;
-            let lanes = (if pack == 0 { self.head } else { 0 })..(if pack == self.tail_pack {
-                self.tail
+            let [head, tail_pack, tail, _] = opaque(self.ends).to_le_bytes().map(u32::from);
+            let lanes = (if pack == 0 { head } else { 0 })..(if pack == tail_pack {
+                tail
             } else {
                 N as u32
             });

@@ -55,10 +55,10 @@ pub unsafe fn prepare<Step: Prepare>(args: &PrepareArgs<Step::Settings>) {
         let active = wanted && norm_is_finite && step >= 1;
 
         let mut history = History { step, grad_norm: 0.0, running_norm: 0.0 };
-        let running = Step::layer_norm(&group.rule).zip(args.layer_norms.running);
+        let running = Step::tensor_norm(&group.rule).zip(args.tensor_norms.running);
         if let Some((kind, running)) = running {
             let norms =
-                if kind == NormKind::L2 { args.layer_norms.l2 } else { args.layer_norms.max };
+                if kind == NormKind::L2 { args.tensor_norms.l2 } else { args.tensor_norms.max };
             history.grad_norm = norms.read(tensor) * clip;
             history.running_norm = running.read(tensor);
         }

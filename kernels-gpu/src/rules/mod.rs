@@ -79,7 +79,7 @@ fn add_decay<R: Real>(value: R, rate: R, param: R) -> R {
 pub struct History {
     /// The step number `t`, from 1.
     pub step: u64,
-    /// The norm of the gradient, for a rule that names a [`Prepare::layer_norm`].
+    /// The norm of the gradient, for a rule that names a [`Prepare::tensor_norm`].
     pub grad_norm: f32,
     /// That rule's running norm, which it updates.
     pub running_norm: f32,
@@ -107,7 +107,7 @@ pub trait Prepare: Copy {
 
     /// Which norm of the tensor's gradient the rule needs, if any.
     #[inline(always)]
-    fn layer_norm(_settings: &Self::Settings) -> Option<norm::NormKind> {
+    fn tensor_norm(_settings: &Self::Settings) -> Option<norm::NormKind> {
         None
     }
 }

@@ -77,7 +77,7 @@ impl Prepare for NovoGradStep {
     }
 
     #[inline(always)]
-    fn layer_norm(settings: &NovoGradSettings) -> Option<NormKind> {
+    fn tensor_norm(settings: &NovoGradSettings) -> Option<NormKind> {
         Some(settings.norm)
     }
 }

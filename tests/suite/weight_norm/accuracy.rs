@@ -90,6 +90,21 @@ fn so_many_rows_that_a_block_sums_several_rounds() -> Outcome {
     check_each([Shape::new(&[8300, 255], 1, DType::F64)])
 }
 
+/// Tall, ragged layers are laid several rows side by side, and the last such row may be short.
+#[test]
+fn ragged_columns_too_tall_for_the_cache_long() -> Outcome {
+    check_each([
+        Shape::new(&[18_501, 257], 1, DType::F16),
+        Shape::new(&[40_003, 129], 1, DType::Bf16),
+        Shape::new(&[20_001, 87, 3], 1, DType::F32),
+    ])
+}
+
+#[test]
+fn ragged_columns_whose_backward_pass_is_too_tall_for_the_cache() -> Outcome {
+    check_each([Shape::new(&[9301, 257], 1, DType::F64)])
+}
+
 /// `Σ dw·w` is a loss whose gradient with respect to `w` is `dw`.
 #[test]
 fn the_gradients_are_the_slopes_of_the_forward_pass() -> Outcome {

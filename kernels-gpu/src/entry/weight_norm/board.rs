@@ -3,14 +3,14 @@
 use core::marker::PhantomData;
 
 use super::layer::Layer;
-use crate::abi::{MAX_TILE_SLICES, Segments, TILE_THREADS};
+use crate::abi::{MAX_SHORT_ROWS, Segments, TILE_THREADS};
 use crate::collective::pack::Pack;
 use crate::collective::reduce::{self, load_shared, store_shared};
 use crate::device::{WARP_SIZE, thread};
 use crate::rules::weight_norm::Factors;
 use crate::rules::{Real, Stored};
 
-const SLICES_PER_THREAD: usize = (MAX_TILE_SLICES / TILE_THREADS) as usize;
+const SLICES_PER_THREAD: usize = (MAX_SHORT_ROWS / TILE_THREADS) as usize;
 
 /// A gap after every 32 values, so that lanes a power of two apart use different banks.
 const fn padded(index: u32) -> u32 {
@@ -19,10 +19,10 @@ const fn padded(index: u32) -> u32 {
 
 /// Where each area starts, in values. The two of factors first hold the gains and saved norms.
 const SCALES: u32 = reduce::SHARED_BYTES / 4;
-const PROJECTIONS: u32 = SCALES + padded(MAX_TILE_SLICES);
+const PROJECTIONS: u32 = SCALES + padded(MAX_SHORT_ROWS);
 
 const fn sums_start(backward: bool) -> u32 {
-    PROJECTIONS + if backward { padded(MAX_TILE_SLICES) } else { 0 }
+    PROJECTIONS + if backward { padded(MAX_SHORT_ROWS) } else { 0 }
 }
 
 /// Shared memory for a block whose threads each post `sums` sums.
@@ -34,22 +34,23 @@ pub const fn shared_bytes<R>(sums: usize, backward: bool) -> u32 {
 pub struct Board<R, const BACKWARD: bool>(PhantomData<R>);
 
 impl<R: Real, const BACKWARD: bool> Board<R, BACKWARD> {
-    /// Posts the gains and saved norms of the block's `count` slices, from `first` on.
+    /// Posts the gains and saved norms of the block's `count` slices, given each one's number in
+    /// the layer.
     ///
     /// # Safety
     /// The contract holds, the layer has those slices, and no thread has used the factors yet.
     #[inline(always)]
     pub unsafe fn post_inputs<S: Stored<Real = R>, const N: usize>(
         layer: &Layer<S, N, BACKWARD>,
-        first: u64,
         count: u32,
+        in_layer: impl Fn(u32) -> u64,
     ) {
         let slice_of = |turn: usize| thread::thread_idx_x() + turn as u32 * TILE_THREADS;
         let mut inputs = [[Pack::ZERO; 2]; SLICES_PER_THREAD];
         for turn in 0..SLICES_PER_THREAD {
             if slice_of(turn) < count {
                 // SAFETY: the caller's conditions.
-                inputs[turn] = unsafe { layer.load_slice(first + u64::from(slice_of(turn))) };
+                inputs[turn] = unsafe { layer.load_slice(in_layer(slice_of(turn))) };
             }
         }
         for turn in 0..SLICES_PER_THREAD {

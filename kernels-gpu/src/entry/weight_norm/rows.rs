@@ -86,7 +86,7 @@ pub unsafe fn short_rows<S: Stored, const N: usize, const BACKWARD: bool>(args: 
             layer.is_aligned(),
         );
 
-        let post_inputs = || Board::post_inputs(&layer, first_row, count);
+        let post_inputs = || Board::post_inputs(&layer, count, |row| first_row + u64::from(row));
         let (held, ()) = layer.scan(&strip, Reuse::Never, post_inputs, |pack, lane, v, dw| {
             let term = Pass::<BACKWARD>::absorb(S::Real::ZERO, v, dw);
             Board::<_, BACKWARD>::post_sum(position(pack, lane), term);

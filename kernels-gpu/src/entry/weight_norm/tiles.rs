@@ -8,6 +8,7 @@ use crate::abi::{MAX_TILE_SLICES, Ptr, Role, TILE_THREADS, TileArgs, TileGeometr
 use crate::collective::reduce;
 use crate::collective::rendezvous::Rendezvous;
 use crate::collective::strip::{Ends, Strip};
+use crate::device::convert::opaque;
 use crate::device::{Reuse, global, thread};
 use crate::rules::weight_norm::Pass;
 use crate::rules::{Real, Stored};
@@ -45,9 +46,21 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
         Self { layer, geometry, job, row, first_column: (pack * N as u32) as i32 - phase as i32 }
     }
 
+    /// A slice's number among all the tiles' slices.
     #[inline(always)]
-    fn first_slice(&self) -> u64 {
-        u64::from(self.job.tile) * u64::from(self.geometry.tile_slices)
+    fn among_tiles(&self, slice: u32) -> u64 {
+        u64::from(self.job.tile) * u64::from(self.geometry.tile_slices) + u64::from(slice)
+    }
+
+    /// The layer's slice that it is a copy of.
+    #[inline(always)]
+    fn in_layer(&self, slice: u32) -> u64 {
+        let (number, geometry) = (self.among_tiles(slice), self.geometry);
+        if geometry.copies == 1 {
+            number
+        } else {
+            geometry.true_slices.divide(number as u32).1.into()
+        }
     }
 
     /// The lanes of each pack that lie in the part. The others belong to its neighbours.
@@ -82,12 +95,12 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
     /// Every thread makes this call, before any other use of the board's sums.
     #[inline(always)]
     unsafe fn total(&self, sums: [R; N], take: impl FnMut(u32, R)) {
-        let width = self.geometry.width;
+        let (width, first_column) = (self.geometry.width, self.first_column);
         // SAFETY: the caller's conditions. The board has the block's `height × width` values, and
         // each is one lane of one thread.
         unsafe {
             for lane in 0..N {
-                let column = (self.first_column + lane as i32) as u32;
+                let column = (first_column + lane as i32) as u32;
                 if column < width {
                     let sum = if column < self.job.columns.into() { sums[lane] } else { R::ZERO };
                     Board::<R, BACKWARD>::post_sum(self.row * width + column, sum);
@@ -95,31 +108,6 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
             }
             Board::<R, BACKWARD>::total(&self.geometry.segments, self.job.slices.into(), take);
         }
-    }
-
-    /// The bound on the slices spares registers.
-    ///
-    /// # Safety
-    /// As for [`Board::post_inputs`].
-    #[inline(always)]
-    unsafe fn post_inputs(&self, most_slices: u32) {
-        // SAFETY: the caller's conditions, and these are the tile's slices.
-        unsafe {
-            Board::post_inputs(
-                &self.layer,
-                self.first_slice(),
-                most_slices.min(self.job.slices.into()),
-            )
-        }
-    }
-
-    /// # Safety
-    /// As for [`Board::settle`].
-    #[inline(always)]
-    unsafe fn settle(&self, slice: u32, total: R) {
-        let publish = (self.job.part == 0).then_some(self.first_slice() + u64::from(slice));
-        // SAFETY: the caller's conditions, and only a tile's first part publishes.
-        unsafe { Board::settle(&self.layer, slice, total, publish) }
     }
 
     /// Waits for the slices to be settled, and writes the results.
@@ -132,9 +120,11 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
         // SAFETY: the caller's conditions. Blocks' own lanes do not overlap.
         unsafe {
             thread::sync_threads();
+            // Or every lane's column would be worked out at the start, and kept in registers.
+            let first_column = opaque(self.first_column as u32) as i32;
             let slices: [_; N] = core::array::from_fn(|lane| {
                 let (_, column) =
-                    segments.period.divide((self.first_column + lane as i32).max(0) as u32);
+                    segments.period.divide((first_column + lane as i32).max(0) as u32);
                 segments.inner.divide(column).0.min(last_slice)
             });
             let fetch = |lane: usize| Board::<R, BACKWARD>::factors(slices[lane]);
@@ -148,22 +138,45 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
         }
     }
 
-    /// Row `row` of a split tile's scratch.
     #[inline(always)]
-    fn scratch(&self, args: &TileArgs, row: u32) -> Ptr<R> {
+    fn totals(&self, args: &TileArgs) -> Ptr<R> {
+        args.work.sums.at(self.geometry.first_sum as usize).cast()
+    }
+
+    /// Where the tile's summing block number `part` leaves its sums.
+    #[inline(always)]
+    fn partials(&self, args: &TileArgs, part: u32) -> Ptr<R> {
+        let &TileGeometry { tiles, summing_blocks, tile_slices, .. } = self.geometry;
         let rows_before =
-            self.job.tile as usize * (self.geometry.summing_blocks as usize + 1) + row as usize;
-        let of_layer = args.work.partials.at(self.geometry.first_partial as usize).cast::<R>();
-        of_layer.at(rows_before * self.geometry.tile_slices as usize)
+            tiles as usize + self.job.tile as usize * summing_blocks as usize + part as usize;
+        self.totals(args).at(rows_before * tile_slices as usize)
+    }
+
+    /// The total of all the copies of one of the layer's slices.
+    ///
+    /// # Safety
+    /// The block has passed its gate.
+    #[inline(always)]
+    unsafe fn read_total(&self, args: &TileArgs, slice: u64) -> R {
+        let (first, step) = (self.totals(args).at(slice as usize), self.geometry.true_slices.value);
+        // SAFETY: the gate opens once every copy's total is written.
+        unsafe {
+            reduce::strided::<R, 4>(first, 0..self.geometry.copies * step, 0, step, |a, b| a + b)
+        }
     }
 
     #[inline(always)]
     fn rendezvous(&self, args: &TileArgs) -> Rendezvous {
-        let counter = args.work.counters.at((self.geometry.first_counter + self.job.tile) as usize);
+        let &TileGeometry { first_counter, summing_blocks, waiters, copies, tiles, .. } =
+            self.geometry;
+        let counter_of = |tile: u32| args.work.counters.at((first_counter + 2 * tile) as usize);
+        let (gate, openers) = if copies == 1 { (self.job.tile, 1) } else { (0, tiles) };
         Rendezvous {
-            counter,
-            arrivals: self.geometry.summing_blocks,
-            waiters: self.geometry.applying_blocks,
+            counter: counter_of(self.job.tile),
+            arrivals: summing_blocks,
+            gate: counter_of(gate).at(1),
+            openers,
+            waiters,
         }
     }
 
@@ -174,18 +187,26 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
     #[inline(always)]
     unsafe fn run_split(&self, args: &TileArgs) {
         // SAFETY: the caller's conditions, and a block's threads all have one role. A split tile
-        // has a thread for each slice, which posted its inputs.
+        // has a thread for each slice, which posted its inputs. Only the first part of a slice's
+        // first copy publishes.
         unsafe {
             if self.job.role != Role::Apply {
                 return self.sum(args);
             }
             let strip = self.strip(0);
             let held = self.layer.load(&strip, Reuse::Never);
-            self.post_inputs(TILE_THREADS);
+            let (slice, slices) = (thread::thread_idx_x(), u32::from(self.job.slices));
+            Board::post_inputs(&self.layer, slices.min(TILE_THREADS), |slice| self.in_layer(slice));
             self.rendezvous(args).wait();
-            let slice = thread::thread_idx_x();
-            if slice < self.job.slices.into() {
-                self.settle(slice, self.scratch(args, self.geometry.summing_blocks).read(slice));
+            if slice < slices {
+                let number = self.in_layer(slice);
+                let is_first = self.job.part == 0 && number == self.among_tiles(slice);
+                Board::settle(
+                    &self.layer,
+                    slice,
+                    self.read_total(args, number),
+                    is_first.then_some(number),
+                );
             }
             self.apply(&held, &strip);
         }
@@ -208,7 +229,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
                 self.layer.skim(&self.strip(top), reuse, into_lanes::<R, N, BACKWARD>(&mut sums));
                 top += (PACKS as u32) << self.geometry.height_log2;
             }
-            self.total(sums, |slice, sum| self.scratch(args, self.job.part).write(slice, sum));
+            self.total(sums, |slice, sum| self.partials(args, self.job.part).write(slice, sum));
             if !self.rendezvous(args).arrive() {
                 return;
             }
@@ -218,7 +239,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
             if rank < threads && final_segments.period.divide(rank).1 < self.job.slices.into() {
                 let all = 0..parts * tile_slices;
                 let share = reduce::strided::<R, IN_FLIGHT>(
-                    self.scratch(args, 0),
+                    self.partials(args, 0),
                     all,
                     rank,
                     threads,
@@ -227,7 +248,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
                 Board::<R, BACKWARD>::post_sum(rank, share);
             }
             Board::<R, BACKWARD>::total(final_segments, self.job.slices.into(), |slice, total| {
-                self.scratch(args, parts).write(slice, total);
+                self.totals(args).at(self.among_tiles(slice) as usize).write(0, total);
             });
             self.rendezvous(args).open();
         }
@@ -252,9 +273,14 @@ pub unsafe fn whole_tiles<S: Stored, const N: usize, const PACKS: usize, const B
     unsafe {
         let part = Part::<S, N, PACKS, BACKWARD>::in_table(args, block_job(args));
         let (strip, absorb) = (part.strip(0), into_lanes::<_, N, BACKWARD>(&mut sums));
-        let (held, ()) =
-            part.layer.scan(&strip, Reuse::Never, || part.post_inputs(MAX_TILE_SLICES), absorb);
-        part.total(sums, |slice, total| part.settle(slice, total));
+        // The bound spares the registers of further turns.
+        let slices = MAX_TILE_SLICES.min(part.job.slices.into());
+        let post_inputs =
+            || Board::post_inputs(&part.layer, slices, |slice| part.among_tiles(slice));
+        let (held, ()) = part.layer.scan(&strip, Reuse::Never, post_inputs, absorb);
+        part.total(sums, |slice, total| {
+            Board::settle(&part.layer, slice, total, Some(part.among_tiles(slice)))
+        });
         part.apply(&held, &strip);
     }
 }
