@@ -41,11 +41,22 @@ part_test() {
     ((status == 0)) && ran_tests "$SCRATCH/tests"
 }
 
-# Tests provoke driver errors on purpose, and the huge and long ones would take hours.
+# Tests provoke driver errors on purpose, and the huge and long ones would take hours. Racecheck
+# stalls when several threads launch at once, so the tests are shared among processes instead.
 sanitize_with() {
-    PROPTEST_CASES=${PROPTEST_CASES:-4} compute-sanitizer --tool "$1" --error-exitcode 9 \
-        --report-api-errors no --target-processes application-only --print-limit 20 \
-        "$BUNDLE/tests/suite" --skip huge:: --skip _long "${@:2}"
+    local suite=$BUNDLE/tests/suite shards=4 shard jobs=() names status=0
+    "$suite" --list --format terse --skip huge:: --skip _long "${@:2}" |
+        sed 's/: test$//' >"$SCRATCH/$1.list"
+    for ((shard = 0; shard < shards; shard++)); do
+        mapfile -t names < <(awk "(NR - 1) % $shards == $shard" "$SCRATCH/$1.list")
+        ((${#names[@]} > 0)) || continue
+        PROPTEST_CASES=${PROPTEST_CASES:-4} compute-sanitizer --tool "$1" --error-exitcode 9 \
+            --report-api-errors no --target-processes application-only --print-limit 20 \
+            "$suite" --test-threads 1 --exact "${names[@]}" &
+        jobs+=($!)
+    done
+    for shard in "${jobs[@]}"; do wait "$shard" || status=1; done
+    return $status
 }
 
 part_sanitize() {
@@ -58,7 +69,7 @@ part_sanitize() {
     for index in "${!tools[@]}"; do
         log=$RESULTS/${tools[index]}.log
         { wait "${jobs[index]}" && ran_tests "$log"; } || failed+=("${tools[index]}")
-        grep -vE '^test .* ok$|^$' "$log" | tail -n 12 | sed "s/^/${tools[index]}: /"
+        grep -oE '(test result|=========).*' "$log" | tail -n 12 | sed "s/^/${tools[index]}: /"
     done
     ((${#failed[@]} == 0)) || { echo "not clean under ${failed[*]}"; return 1; }
     echo "clean under ${tools[*]}"

@@ -74,13 +74,12 @@ impl Device {
     }
 
     /// Fails unless `what`, which is on this device, can be used on a stream of `other`.
-    #[inline]
-    pub(crate) fn require_same(&self, other: &Self, what: impl fmt::Display) -> Result<()> {
+    pub(crate) fn require_same(&self, other: &Self, what: &str) -> Result<()> {
         if self == other {
             return Ok(());
         }
         Err(Error::WrongDevice {
-            tensor: what.to_string(),
+            tensor: what.into(),
             found: self.to_string(),
             expected: other.to_string(),
         })

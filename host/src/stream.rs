@@ -98,10 +98,14 @@ impl Stream {
     }
 
     /// If this is the stream of a `Graph`, makes that keep `allocation` alive.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn retain(&self, allocation: &Arc<Allocation>) {
-        if let Some(retained) = &self.retained {
+        #[cold]
+        fn keep(retained: &Mutex<Vec<Arc<Allocation>>>, allocation: &Arc<Allocation>) {
             retained.lock().unwrap_or_else(PoisonError::into_inner).push(allocation.clone());
+        }
+        if let Some(retained) = &self.retained {
+            keep(retained, allocation);
         }
     }
 

@@ -195,7 +195,7 @@ enum Masters {
 }
 
 /// Checks the call's current parameter against what was registered, except for its address.
-#[inline]
+#[inline(always)]
 fn check_param(call: &mut Call<'_>, registered: &[Param], param: TensorRef<'_>) -> Result<Operand> {
     let operand = call.check("param", param, Types::UpToF32, Access::Write)?;
     if param.dtype() != registered[call.index()].dtype {

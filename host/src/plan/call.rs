@@ -29,6 +29,7 @@ impl Types {
         if self == Self::F64 { Self::F64 } else { Self::Only(DType::F32) }
     }
 
+    #[inline]
     fn admits(self, dtype: DType) -> bool {
         match self {
             Self::UpToF32 => dtype != DType::F64,
@@ -107,6 +108,7 @@ impl<L> Call<'_, L> {
     }
 
     /// What an error calls `role` of the current tensor.
+    #[cold]
     pub fn describe(&self, role: &'static str) -> String {
         Label { role, index: Some(self.index) }.describe(&self.roster.names).to_string()
     }

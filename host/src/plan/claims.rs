@@ -22,7 +22,6 @@ pub struct Label {
 }
 
 impl Label {
-    #[inline]
     pub fn describe(self, names: &[String]) -> impl fmt::Display {
         fmt::from_fn(move |f| match self.index.map(|index| (index, names.get(index))) {
             None => write!(f, "`{}`", self.role),
@@ -80,10 +79,8 @@ impl Claims {
         len: usize,
         access: Access,
     ) -> Result<Ptr<T>> {
-        region.device().require_same(stream.device(), label.describe(names))?;
-        if region.len != len {
-            let tensor = label.describe(names).to_string();
-            return Err(Error::LengthMismatch { tensor, found: region.len, expected: len });
+        if region.device() != stream.device() || region.len != len {
+            return Err(misfit(stream, (label, names), region, len));
         }
         match region.owner {
             Owner::Library(allocation) => stream.retain(allocation),
@@ -155,6 +152,19 @@ impl Claims {
             .map(|label| label.map(|label| label.describe(names).to_string()).unwrap_or_default());
         Error::Overlap { first, second }
     }
+}
+
+/// Why `region` is not `len` elements on the stream's device.
+#[cold]
+fn misfit(
+    stream: &Stream,
+    (label, names): (Label, &[String]),
+    region: Region<'_>,
+    len: usize,
+) -> Error {
+    let tensor = label.describe(names).to_string();
+    let device = region.device().require_same(stream.device(), &tensor);
+    device.err().unwrap_or(Error::LengthMismatch { tensor, found: region.len, expected: len })
 }
 
 fn overlap(a: (u64, u64), b: (u64, u64)) -> bool {

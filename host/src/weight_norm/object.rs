@@ -58,7 +58,7 @@ impl WeightNorm {
     }
 
     /// Starts from existing weights. Given each layer's `(v, g)`, with the weight as `v`, sets
-    /// `g = ‖v‖`, so that the forward pass gives the weight back.
+    /// `g = √(Σ v² + ε)`, so that the forward pass gives the weight back.
     pub fn init_gains<'t>(
         &mut self,
         stream: &Stream,
@@ -86,7 +86,8 @@ impl WeightNorm {
     /// Queues every layer's backward pass, with the norms of the last forward one.
     ///
     /// # Errors
-    /// [`Error::BackwardBeforeForward`], besides those for bad tensors.
+    /// [`Error::BackwardBeforeForward`], besides those for bad tensors. A captured forward pass
+    /// counts, so replay it before an eager backward one.
     pub fn backward<'t>(
         &mut self,
         stream: &Stream,

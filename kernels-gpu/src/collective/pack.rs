@@ -151,16 +151,11 @@ impl<const N: usize> Pack<N> {
 /// For packs of exactly 16 bytes, which can be moved in part.
 impl<const N: usize> Pack<N> {
     const SIZE: usize = ACCESS_BYTES / N;
-    const LANE_BITS: u32 = 8 * Self::SIZE as u32;
 
+    /// The word that a lane starts in, and its first bit there.
     #[inline(always)]
-    fn from_bits(bits: u128) -> Self {
-        Self(core::array::from_fn(|word| if word < 4 { (bits >> (32 * word)) as u32 } else { 0 }))
-    }
-
-    #[inline(always)]
-    fn to_bits(self) -> u128 {
-        (0..4).fold(0, |bits, word| bits | u128::from(self.0[word]) << (32 * word))
+    fn place(lane: usize) -> (usize, usize) {
+        (lane * Self::SIZE / 4, lane * Self::SIZE % 4 * 8)
     }
 
     /// The same pack, but not to the optimiser, which would otherwise keep an earlier decoding of
@@ -195,18 +190,18 @@ impl<const N: usize> Pack<N> {
     /// Those lanes' elements are live, and no other thread is writing them.
     #[inline(always)]
     pub unsafe fn load_lanes(operand: Operand, index: u64, lanes: Range<u32>) -> Self {
-        // A loop cannot index registers, so the lanes are shifted into one wide integer.
-        let (mut bits, mut lane) = (0_u128, lanes.end);
-        while opaque(lane) != 0 {
-            (bits, lane) = (bits << Self::LANE_BITS, lane - 1);
-            if lane >= lanes.start {
+        let mut words = [0; 8];
+        for lane in 0..N {
+            if lanes.contains(&(lane as u32)) {
                 // SAFETY: the caller's conditions; single elements are always aligned.
                 let element =
-                    unsafe { Pack::<1>::load_sized(operand, index + u64::from(lane), Self::SIZE) };
-                bits |= u128::from(element.0[0]) | u128::from(element.0[1]) << 32;
+                    unsafe { Pack::<1>::load_sized(operand, index + lane as u64, Self::SIZE) };
+                let (word, bit) = Self::place(lane);
+                words[word] |= element.0[0] << bit;
+                words[word + 1] |= element.0[1];
             }
         }
-        Self::from_bits(bits)
+        Self(words)
     }
 
     /// Writes `lanes` one at a time.
@@ -217,8 +212,8 @@ impl<const N: usize> Pack<N> {
     pub unsafe fn store_lanes(self, operand: Operand, index: u64, lanes: Range<u32>) {
         for lane in 0..N {
             if lanes.contains(&(lane as u32)) {
-                let element =
-                    Pack::<1>(Self::from_bits(self.to_bits() >> (lane as u32 * Self::LANE_BITS)).0);
+                let (word, bit) = Self::place(lane);
+                let element = Pack::<1>([self.0[word] >> bit, self.0[word + 1], 0, 0, 0, 0, 0, 0]);
                 // SAFETY: the caller's conditions; single elements are always aligned.
                 unsafe { element.store_sized(operand, index + lane as u64, Self::SIZE) };
             }

@@ -79,7 +79,7 @@ pub unsafe fn block<R: Real, const COUNT: usize>(
 /// of two below a warp, or whole warps.
 ///
 /// # Safety
-/// As for [`block`], with the same `team` in every thread.
+/// As for [`block`], in a block of any whole warps, with the same `team` in every thread.
 #[inline(always)]
 pub unsafe fn team_sum<R: Real>(value: R, team: u32, slot: u32) -> R {
     let add = |a: R, b: R| a + b;

@@ -59,7 +59,8 @@ impl Rendezvous {
     /// Returns once what was published before [`Self::open`] is visible.
     ///
     /// # Safety
-    /// As for [`Self::arrive`], and all the arriving blocks have lower numbers than this one.
+    /// As for [`Self::arrive`], and all blocks that arrive at any rendezvous of this gate have
+    /// lower numbers than this one. It then ends, so long as the GPU starts blocks in order.
     #[inline(always)]
     pub unsafe fn wait(self) {
         // SAFETY: the caller's conditions. The gate wraps only after every waiter has passed.

@@ -28,23 +28,24 @@ pub struct Strip<const N: usize, const PACKS: usize> {
     step: u64,
     /// A bit for each pack that is whole and aligned.
     held: u32,
-    /// A bit for each that is cut, and `PACKS` higher for each that is whole but unaligned.
+    /// All that loose packs need, in one register. The lower half has a bit for each that is cut,
+    /// and `PACKS` higher for each that is whole but unaligned. Above it are [`Ends`]' fields, in
+    /// four bits each.
     loose: u32,
-    /// [`Ends`], a byte for each field, since registers are scarce while packs are held.
-    ends: u32,
 }
 
 impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
     /// The packs from element `first` on. It and `step` are multiples of `N`.
     #[inline(always)]
     pub fn new(first: u64, step: u64, ends: Ends, aligned: bool) -> Self {
+        const { assert!(N <= 8 && PACKS <= 8) };
         let Ends { head, whole_packs, tail } = ends;
         let tail_pack = whole_packs.min(PACKS as u32);
         let cut = (u32::from(head != 0) | u32::from(tail != 0) << tail_pack) & ((1 << PACKS) - 1);
         let whole = ((1 << tail_pack) - 1) & !cut;
         let (held, unaligned) = if aligned { (whole, 0) } else { (0, whole) };
-        let ends = opaque(head | tail_pack << 8 | tail << 16);
-        Self { first, step, held, loose: cut | unaligned << PACKS, ends }
+        let ends = head | tail_pack << 4 | tail << 8;
+        Self { first, step, held, loose: opaque(cut | unaligned << PACKS | ends << 16) }
     }
 
     /// Thread `rank`'s share of the `len` elements from `start`, which `threads` threads take
@@ -89,10 +90,10 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
     /// Calls `visit` with the number, first element and lanes of each loose pack.
     #[inline(always)]
     pub fn for_loose(&self, mut visit: impl FnMut(u32, u64, Range<u32>)) {
-        let mut left = self.loose;
+        let mut left = opaque(self.loose) & 0xffff;
         while opaque(left) != 0 {
             let pack = left.trailing_zeros() % PACKS as u32;
-            let [head, tail_pack, tail, _] = opaque(self.ends).to_le_bytes().map(u32::from);
+            let [head, tail_pack, tail] = [16, 20, 24].map(|shift| self.loose >> shift & 0xf);
             let lanes = (if pack == 0 { head } else { 0 })..(if pack == tail_pack {
                 tail
             } else {

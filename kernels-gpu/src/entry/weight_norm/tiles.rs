@@ -122,19 +122,12 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
             thread::sync_threads();
             // Or every lane's column would be worked out at the start, and kept in registers.
             let first_column = opaque(self.first_column as u32) as i32;
-            let slices: [_; N] = core::array::from_fn(|lane| {
+            let factors: [_; N] = core::array::from_fn(|lane| {
                 let (_, column) =
                     segments.period.divide((first_column + lane as i32).max(0) as u32);
-                segments.inner.divide(column).0.min(last_slice)
+                Board::<R, BACKWARD>::factors(segments.inner.divide(column).0.min(last_slice))
             });
-            let fetch = |lane: usize| Board::<R, BACKWARD>::factors(slices[lane]);
-            if BACKWARD && N == 8 {
-                // Sixteen factors do not fit in registers beside the data.
-                self.layer.apply(held, strip, self.own_lanes(), |_, lane| fetch(lane));
-            } else {
-                let factors: [_; N] = core::array::from_fn(fetch);
-                self.layer.apply(held, strip, self.own_lanes(), |_, lane| factors[lane]);
-            }
+            self.layer.apply(held, strip, self.own_lanes(), |_, lane| factors[lane]);
         }
     }
 
@@ -161,7 +154,10 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
         let (first, step) = (self.totals(args).at(slice as usize), self.geometry.true_slices.value);
         // SAFETY: the gate opens once every copy's total is written.
         unsafe {
-            reduce::strided::<R, 4>(first, 0..self.geometry.copies * step, 0, step, |a, b| a + b)
+            match self.geometry.copies {
+                1 => first.read(0),
+                copies => reduce::strided::<R, N>(first, 0..copies * step, 0, step, |a, b| a + b),
+            }
         }
     }
 
