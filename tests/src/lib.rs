@@ -112,3 +112,8 @@ pub fn gpu_ordinal() -> Result<u32> {
     let ordinal = text.to_str().and_then(|text| text.parse().ok());
     ordinal.ok_or_else(|| anyhow::anyhow!("FUSEDSTEP_GPU is {text:?}; set it to a GPU's number"))
 }
+
+/// The README's example runs as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

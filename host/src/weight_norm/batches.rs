@@ -10,7 +10,7 @@ use fusedstep_kernels::kernel::{Grid, Kernel};
 use fusedstep_kernels::list;
 
 use super::Layer;
-use super::strategy::{self, Strategy};
+use super::strategy::{self, CACHED_KIB, Strategy};
 use super::tiles::Tiles;
 use crate::memory::{Array, host_vec};
 use crate::plan::{Launcher, Slot};
@@ -182,12 +182,16 @@ impl Batches {
     pub fn new(stream: &Stream, layers: &[Layer], backward: bool) -> Result<Self> {
         type Groups<Key, Layer> = BTreeMap<Key, Vec<Layer>>;
         let (mut rows, mut short_rows, mut tiles) = (Groups::new(), Groups::new(), Groups::new());
+        let bytes = layers.iter().map(|layer| (layer.elements() * layer.dtype().size()) as u64);
+        let fits_cache =
+            bytes.fold(0, u64::saturating_add) <= (CACHED_KIB * 1024) >> u32::from(backward);
         for (index, layer) in (0..).zip(layers).filter(|(_, layer)| layer.slices() != 0) {
             let (format, blocks) = (layer.format as usize, |rows_per_block: u32| {
                 (layer.slices() as u64).div_ceil(rows_per_block.into())
             });
             match strategy::choose(layer, backward) {
-                Strategy::Rows(geometry) => {
+                Strategy::Rows(mut geometry) => {
+                    geometry.streaming &= !fits_cache;
                     // Small teams in a large block would leave most of it idle.
                     let key = (format, row_threads(&geometry) > TILE_THREADS);
                     rows.entry(key).or_default().push((

@@ -10,6 +10,11 @@ use super::tiles::Tiles;
 
 pub const THREADS: u64 = TILE_THREADS as u64;
 pub const WARP: u64 = 32;
+/// The packs in a cache line.
+pub const LINE_PACKS: u64 = 8;
+/// What the L2 cache keeps between two reads, of the H100's 50 MB. Streaming the rest of a longer
+/// tile takes the backward pass on 16 rows of 2²² `f32` from 401 to 385 µs.
+pub const CACHED_KIB: u64 = 18 * 1024;
 
 /// A team of four reads whole 32-byte sectors. On rows of 64 `f16` on an H100, the forward pass
 /// takes 92 µs with it and 104 with eight, whose threads are half empty.
@@ -78,6 +83,8 @@ fn rows(sizes: Sizes, row_packs: u64) -> RowGeometry {
         len: sizes.inner as u32,
         team: Divisor::new(team as u32),
         rows_per_block: (THREADS / team).max(1) as u32,
+        // A small team reads part of a cache line at a time, and comes back for the rest.
+        streaming: team >= LINE_PACKS,
     }
 }
 

@@ -10,19 +10,14 @@ use std::ops::RangeInclusive;
 
 use fusedstep_kernels::abi::{Divisor, MAX_TILE_SLICES, Role, TileGeometry, TileJob, tile_packs};
 
-use super::strategy::{Sizes, THREADS, WARP, segments};
+use super::strategy::{CACHED_KIB, LINE_PACKS, Sizes, THREADS, WARP, segments};
 
 // The timings here are of `f32` on an H100.
 
-/// A tile is one cache line wide where it can be: narrow tiles are small, and stay cached.
-const LINE_PACKS: u64 = 8;
 /// What a full applying block reads.
 const BLOCK_KIB: u64 = 32;
 /// Smaller tiles are taken side by side, up to this size.
 const PANEL_KIB: u64 = 1024;
-/// What the L2 cache keeps between two reads, of the H100's 50 MB. Streaming the rest takes the
-/// backward pass on 16 rows of 2²² from 401 to 385 µs.
-const CACHED_KIB: u64 = 18 * 1024;
 /// How far summing runs ahead of applying, beyond one panel, in applying blocks. Less makes those
 /// wait, and more overflows the cache: 8192 × 8192 forward takes 227, 221 and 234 µs at 256, 384
 /// and 512.
@@ -106,7 +101,8 @@ impl Tiles {
             let unit = period * sizes.runs_to_align(period);
             wrapped(slices, inner, block_len / unit * unit)
         } else {
-            // Ragged tiles are wider, so that their edges waste fewer lanes.
+            // One cache line wide, since narrow tiles stay cached. Ragged ones are wider, so that
+            // their edges waste fewer lanes.
             Self::columns(
                 sizes,
                 packs,

@@ -167,6 +167,8 @@ pub struct RowGeometry {
     /// A power of two below 32, or a multiple of 32.
     pub team: Divisor,
     pub rows_per_block: u32,
+    /// Whether to mark the loads as not worth caching.
+    pub streaming: bool,
 }
 
 /// Which values in shared memory add up to each slice. Seen as a matrix of `period` columns, each

@@ -39,15 +39,14 @@ unsafe fn teams<S: Stored, const N: usize, const BACKWARD: bool>(
     geometry: &RowGeometry,
     block: u32,
 ) {
-    let RowGeometry { rows, len, team, rows_per_block } = *geometry;
+    let RowGeometry { rows, len, team, rows_per_block, streaming } = *geometry;
     let (slot, rank) = team.divide(thread::thread_idx_x());
     let row = u64::from(block) * u64::from(rows_per_block) + u64::from(slot);
     let has_row = slot < rows_per_block && row < rows;
     let len = if has_row { len } else { 0 };
     let strip =
         Strip::<N, ROW_PACKS>::along(row * u64::from(len), len, rank, team, layer.is_aligned());
-    // A small team reads part of a cache line at a time, and comes back for the rest.
-    let reuse = if team.value < 8 { Reuse::Nearby } else { Reuse::Never };
+    let reuse = if streaming { Reuse::Never } else { Reuse::Nearby };
     // Two chains of additions hide enough latency, and more would need registers.
     let mut sums = [S::Real::ZERO; 2];
     // SAFETY: the caller's conditions. Teams have different rows, a thread without one has an empty
