@@ -19,6 +19,11 @@ pub const CACHED_KIB: u64 = 18 * 1024;
 /// A team of four reads whole 32-byte sectors. On rows of 64 `f16` on an H100, the forward pass
 /// takes 92 µs with it and 104 with eight, whose threads are half empty.
 const SMALLEST_TEAM: u64 = 4;
+/// Above this, only one or two teams fit on a multiprocessor, and memory idles while they sum.
+const LARGE_TEAM: u64 = 512;
+/// So each fetches a later row: one for each multiprocessor of an H100. There, that takes the
+/// forward pass on rows of 11,264 `f32` from 33.3 to 31.2 µs.
+const ROWS_AHEAD: u32 = 132;
 /// Rows of up to this many packs would leave even that team's threads mostly empty.
 const SHORT_PACKS: u64 = 7;
 /// A team reads a ragged row's two ends slowly, which matters up to about this many packs. It also
@@ -83,6 +88,7 @@ fn rows(sizes: Sizes, row_packs: u64) -> RowGeometry {
         len: sizes.inner as u32,
         team: Divisor::new(team as u32),
         rows_per_block: (THREADS / team).max(1) as u32,
+        rows_ahead: if team > LARGE_TEAM { ROWS_AHEAD } else { 0 },
         // A small team reads part of a cache line at a time, and comes back for the rest.
         streaming: team >= LINE_PACKS,
     }

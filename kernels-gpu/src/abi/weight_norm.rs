@@ -167,6 +167,8 @@ pub struct RowGeometry {
     /// A power of two below 32, or a multiple of 32.
     pub team: Divisor,
     pub rows_per_block: u32,
+    /// Each row starts bringing the one this far on into the L2 cache, unless this is 0.
+    pub rows_ahead: u32,
     /// Whether to mark the loads as not worth caching.
     pub streaming: bool,
 }

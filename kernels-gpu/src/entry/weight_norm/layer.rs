@@ -6,7 +6,7 @@ use core::ops::Range;
 use crate::abi::{Column, Members, Operand, WeightNormArgs, WeightTensors};
 use crate::collective::pack::Pack;
 use crate::collective::strip::Strip;
-use crate::device::{Reuse, thread};
+use crate::device::{Reuse, global, thread};
 use crate::rules::weight_norm::{Factors, Pass};
 use crate::rules::{Real, Stored};
 
@@ -233,6 +233,19 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const BACKWARD: bool>
                     own.start.max(lanes.start)..own.end.min(lanes.end),
                 );
             });
+        }
+    }
+
+    /// Starts caching line number `line` of the `len` elements from `start`, if they have it.
+    #[inline(always)]
+    pub fn prefetch(&self, start: u64, len: u32, line: u32) {
+        let (tensors, offset) = (self.tensors(), line * 8 * N as u32);
+        let bytes = (start + u64::from(offset)) * (16 / N) as u64;
+        if offset < len {
+            global::prefetch(tensors.v.address() + bytes);
+            if BACKWARD {
+                global::prefetch(tensors.dw.address() + bytes);
+            }
         }
     }
 

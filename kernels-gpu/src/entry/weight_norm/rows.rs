@@ -39,9 +39,12 @@ unsafe fn teams<S: Stored, const N: usize, const BACKWARD: bool>(
     geometry: &RowGeometry,
     block: u32,
 ) {
-    let RowGeometry { rows, len, team, rows_per_block, streaming } = *geometry;
+    let RowGeometry { rows, len, team, rows_per_block, rows_ahead, streaming } = *geometry;
     let (slot, rank) = team.divide(thread::thread_idx_x());
     let row = u64::from(block) * u64::from(rows_per_block) + u64::from(slot);
+    if rows_ahead != 0 && row + u64::from(rows_ahead) < rows {
+        layer.prefetch((row + u64::from(rows_ahead)) * u64::from(len), len, rank);
+    }
     let has_row = slot < rows_per_block && row < rows;
     let len = if has_row { len } else { 0 };
     let strip =
