@@ -22,7 +22,7 @@ const SMALLEST_TEAM: u64 = 4;
 /// Above this, only one or two teams fit on a multiprocessor, and memory idles while they sum.
 const LARGE_TEAM: u64 = 512;
 /// So each fetches a later row: one for each multiprocessor of an H100. There, that takes the
-/// forward pass on rows of 11,264 `f32` from 33.3 to 31.2 µs.
+/// forward pass on rows of 11,264 `f32` from 33.8 to 32.8 µs.
 const ROWS_AHEAD: u32 = 132;
 /// Rows of up to this many packs would leave even that team's threads mostly empty.
 const SHORT_PACKS: u64 = 7;

@@ -19,8 +19,7 @@ const BLOCK_KIB: u64 = 32;
 /// Smaller tiles are taken side by side, up to this size.
 const PANEL_KIB: u64 = 1024;
 /// How far summing runs ahead of applying, beyond one panel, in applying blocks. Less makes those
-/// wait, and more overflows the cache: 8192 × 8192 forward takes 227, 221 and 234 µs at 256, 384
-/// and 512.
+/// wait, and more overflows the cache: 8192 × 8192 forward is 2% slower at 256, and 6% at 512.
 const COLUMN_LAG: u64 = 384;
 /// Wrapped tiles are larger, and leave less of the cache.
 const WRAPPED_LAG: u64 = 256;
