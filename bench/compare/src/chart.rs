@@ -10,11 +10,11 @@ use crate::comparison::Comparison;
 use crate::rows::{Row, US};
 use crate::table::number;
 
-const WIDTH: u32 = 900;
+const WIDTH: u32 = 950;
 const BAR_HEIGHT: u32 = 15;
 /// The title, the axis and the margins.
 const FRAME_HEIGHT: u32 = 110;
-const LABEL_WIDTH: u32 = 170;
+const LABEL_WIDTH: u32 = 220;
 
 const INK: RGBColor = RGBColor(0x24, 0x29, 0x2f);
 const FAINT_INK: RGBColor = RGBColor(0x65, 0x6d, 0x76);
