@@ -79,3 +79,13 @@ pub fn unique<'a>(kind: &'static str, names: impl IntoIterator<Item = &'a String
         None => Ok(()),
     }
 }
+
+/// Where `name` is among `names`.
+pub fn position<'a>(
+    kind: &'static str,
+    names: impl IntoIterator<Item = &'a String>,
+    name: &str,
+) -> Result<usize> {
+    let index = names.into_iter().position(|candidate| candidate == name);
+    index.ok_or_else(|| Error::UnknownName { kind, name: name.into() })
+}

@@ -118,9 +118,7 @@ impl<A: Algorithm> Optimizer<A> {
     /// # Errors
     /// [`Error::UnknownName`], [`Error::NoSuchState`], or [`Error::WrongType`] for another `T`.
     pub fn state<T: Float>(&self, param: &str, state: State) -> Result<View<'_, T>> {
-        let index = self.plan.names().iter().position(|name| name == param);
-        let index =
-            index.ok_or_else(|| Error::UnknownName { kind: "parameter", name: param.into() })?;
+        let index = settings::position("parameter", self.plan.names(), param)?;
         let found = self.storage.state(index, state);
         let region = found.ok_or_else(|| Error::NoSuchState { param: param.into(), state })?.region;
         if T::DTYPE != region.dtype {
@@ -141,8 +139,7 @@ impl<A: Algorithm> Optimizer<A> {
     }
 
     fn group_index(&self, name: &str) -> Result<usize> {
-        let index = self.groups.iter().position(|group| group.name == name);
-        index.ok_or_else(|| Error::UnknownName { kind: "group", name: name.into() })
+        settings::position("group", self.groups.iter().map(|group| &group.name), name)
     }
 
     /// Checks that a group can take these settings with the state that it has.

@@ -83,23 +83,21 @@ impl<Work, Tables> Batch<Work, Tables> {
 
 /// The layers of a launch of rows, and which of them each block works on.
 struct MemberTables<G> {
-    first: First<G>,
+    first: Placed<G>,
     member_of: Array<u32>,
     members: Array<Member<G>>,
 }
 
 impl<G: Copy> MemberTables<G> {
-    /// Takes each layer's index, geometry and blocks.
-    fn new(stream: &Stream, group: &[(u32, G, u64)], blocks: usize) -> Result<Self> {
+    fn new(stream: &Stream, group: &[Placed<G>], blocks: usize) -> Result<Self> {
         let (mut member_of, mut members) = (host_vec(WHAT, blocks)?, Vec::new());
-        for &(layer, geometry, blocks) in group {
+        for &Placed { layer, geometry, blocks } in group {
             let first_block = member_of.len() as u32;
             member_of.extend(std::iter::repeat_n(members.len() as u32, blocks as usize));
             members.push(Member { geometry, first_block, layer });
         }
-        let (layer, geometry, blocks) = group[0];
         Ok(Self {
-            first: First { layer, geometry, blocks },
+            first: group[0],
             member_of: Array::from_slice(stream, WHAT, &member_of)?,
             members: Array::from_slice(stream, WHAT, &members)?,
         })
@@ -110,23 +108,23 @@ impl<G: Copy> MemberTables<G> {
     }
 }
 
-/// A launch's first layer.
+/// A layer's index, and how blocks cover it.
 #[derive(Clone, Copy)]
-struct First<G> {
+struct Placed<G> {
     layer: u32,
     geometry: G,
     blocks: u64,
 }
 
-impl<G: Copy> First<G> {
-    fn work(&self, launcher: &Launcher<'_, Batches>) -> FirstLayer<G> {
+impl<G: Copy> Placed<G> {
+    fn as_first(&self, launcher: &Launcher<'_, Batches>) -> FirstLayer<G> {
         let tensors = SLOTS.map(|slot| launcher.operand(slot, self.layer as usize));
         FirstLayer { geometry: self.geometry, tensors, blocks: self.blocks as u32 }
     }
 }
 
 struct TileTables {
-    first: First<TileGeometry>,
+    first: Placed<TileGeometry>,
     jobs: Array<TileJob>,
     /// Indexed by layer.
     geometries: Array<TileGeometry>,
@@ -156,7 +154,7 @@ impl TileTables {
         }
         let (layer, tiles) = group[0];
         Ok(Self {
-            first: First { layer, geometry: geometries[layer as usize], blocks: tiles.blocks() },
+            first: Placed { layer, geometry: geometries[layer as usize], blocks: tiles.blocks() },
             jobs: Array::from_slice(stream, WHAT, &jobs)?,
             geometries: Array::from_slice(stream, WHAT, &geometries)?,
             counters,
@@ -194,18 +192,18 @@ impl Batches {
                     geometry.streaming &= !fits_cache;
                     // Small teams in a large block would leave most of it idle.
                     let key = (format, row_threads(&geometry) > TILE_THREADS);
-                    rows.entry(key).or_default().push((
-                        index,
+                    rows.entry(key).or_default().push(Placed {
+                        layer: index,
                         geometry,
-                        blocks(geometry.rows_per_block),
-                    ));
+                        blocks: blocks(geometry.rows_per_block),
+                    });
                 }
                 Strategy::ShortRows(geometry) => {
-                    short_rows.entry(format).or_default().push((
-                        index,
+                    short_rows.entry(format).or_default().push(Placed {
+                        layer: index,
                         geometry,
-                        blocks(geometry.rows_per_block),
-                    ));
+                        blocks: blocks(geometry.rows_per_block),
+                    });
                 }
                 Strategy::Tiles(cut) => {
                     tiles.entry((format, cut.is_split())).or_default().push((index, cut))
@@ -216,13 +214,13 @@ impl Batches {
         let (mut batches, pass) = (Self::default(), usize::from(backward));
         for ((format, _), group) in rows {
             let threads =
-                group.iter().map(|(_, geometry, _)| row_threads(geometry)).fold(0, u32::max);
-            let grid = (group.iter().map(|member| member.2), threads);
+                group.iter().map(|member| row_threads(&member.geometry)).fold(0, u32::max);
+            let grid = (group.iter().map(|member| member.blocks), threads);
             let tables = |blocks| MemberTables::new(stream, &group, blocks);
             batches.rows.push(Batch::new(stream, ROWS[format][pass], grid, tables)?);
         }
         for (format, group) in short_rows {
-            let grid = (group.iter().map(|member| member.2), TILE_THREADS);
+            let grid = (group.iter().map(|member| member.blocks), TILE_THREADS);
             let tables = |blocks| MemberTables::new(stream, &group, blocks);
             batches.short_rows.push(Batch::new(stream, SHORT_ROWS[format][pass], grid, tables)?);
         }
@@ -261,7 +259,7 @@ impl Batches {
         let (Self { rows, short_rows, tiles, .. }, stream) = (launcher.layout, launcher.stream);
         for batch in rows {
             let work = RowWork {
-                first: batch.tables.first.work(launcher),
+                first: batch.tables.first.as_first(launcher),
                 all: batch.tables.work(stream),
             };
             // SAFETY: the caller's conditions.
@@ -273,7 +271,7 @@ impl Batches {
         }
         for batch in tiles {
             let work = TileWork {
-                first: batch.tables.first.work(launcher),
+                first: batch.tables.first.as_first(launcher),
                 jobs: batch.tables.jobs.ptr(stream),
                 geometries: batch.tables.geometries.ptr(stream),
                 sums: launcher.scratch::<u8>().field(launcher.layout.counter_bytes()),

@@ -103,9 +103,7 @@ impl WeightNorm {
 
     /// A layer's norms from the last forward pass. `T` is its [`norm_dtype`](Layer::norm_dtype).
     pub fn norms<T: Float>(&self, layer: &str) -> Result<View<'_, T>> {
-        let index = self.plan.names().iter().position(|name| name == layer);
-        let index =
-            index.ok_or_else(|| Error::UnknownName { kind: "layer", name: layer.into() })?;
+        let index = settings::position("layer", self.plan.names(), layer)?;
         if T::DTYPE != self.plan.layers()[index].norm_dtype() {
             let tensor = format!("the type asked for the norms of `{layer}`");
             return Err(Error::WrongType {

@@ -24,7 +24,7 @@ const LARGE_TEAM: u64 = 512;
 /// So each fetches a later row: one for each multiprocessor of an H100. There, that takes the
 /// forward pass on rows of 11,264 `f32` from 33.8 to 32.8 µs.
 const ROWS_AHEAD: u32 = 132;
-/// Rows of up to this many packs would leave even that team's threads mostly empty.
+/// Rows of up to this many packs would leave even the smallest team's threads mostly empty.
 const SHORT_PACKS: u64 = 7;
 /// A team reads a ragged row's two ends slowly, which matters up to about this many packs. It also
 /// leaves a block of short rows at least eight, enough to make whole packs.
