@@ -2,6 +2,7 @@
 //!
 //! `docs/checkpoints.md` defines the format. Tensors are streamed, never held whole on the host.
 
+mod atomic;
 mod read;
 mod scaler;
 mod write;
@@ -11,6 +12,7 @@ use std::ops::Range;
 
 use safetensors::Dtype;
 
+pub use self::atomic::Replacement;
 pub use self::read::Reader;
 pub use self::scaler::ScalerRecord;
 pub use self::write::save;

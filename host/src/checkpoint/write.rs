@@ -1,6 +1,5 @@
-//! Writes a checkpoint beside its destination, then renames it into place.
+//! Writes a checkpoint.
 
-use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::Path;
 
@@ -11,7 +10,7 @@ use serde::Serialize;
 use super::{
     CHECKSUM_KEY, Contents, FORMAT_KEY, Item, PIECE_LEN, RECORD_KEY, VERSION, VERSION_KEY,
 };
-use super::{checksum_text, pieces};
+use super::{Replacement, checksum_text, pieces};
 use crate::{Error, Result, Stream};
 
 pub fn save(
@@ -23,29 +22,12 @@ pub fn save(
 ) -> Result<()> {
     let failed = |error: io::Error| Error::Checkpoint { path: path.into(), problem: error.into() };
     let record = serde_json::to_string(record).map_err(|error| failed(error.into()))?;
-    // Through a symbolic link, replace the file that it names.
-    let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-    let old = fs::metadata(&target).ok();
-    // The rename would replace a pipe or a device, even /dev/null, rather than write to it.
-    if old.as_ref().is_some_and(|old| !old.is_file()) {
-        let remedy = "it is not a regular file; choose another path";
-        return Err(failed(io::Error::new(io::ErrorKind::InvalidInput, remedy)));
-    }
-    let folder =
-        target.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-    // Opened by hand, since a temporary file's usual permissions would hide it from other users.
-    let temporary = tempfile::Builder::new()
-        .prefix(".fusedstep-")
-        .make_in(folder, |path| File::create_new(path))
-        .map_err(failed)?;
-    if let Some(old) = old {
-        temporary.as_file().set_permissions(old.permissions()).map_err(failed)?;
-    }
+    let replacement = Replacement::begin(path).map_err(failed)?;
 
     let layout = Layout::of(contents);
     let header = |checksum| layout.header(format, &record, checksum).map_err(failed);
     let data_start = header(0)?.len() as u64;
-    let mut file = BufWriter::new(temporary.as_file());
+    let mut file = BufWriter::new(replacement.file());
     let mut hasher = Hasher::new();
     hasher.update(record.as_bytes());
     for ((name, item), &offset) in contents.iter().zip(&layout.offsets) {
@@ -68,12 +50,7 @@ pub fn save(
         .and_then(|()| file.flush())
         .map_err(failed)?;
     drop(file);
-
-    temporary.as_file().sync_all().map_err(failed)?;
-    temporary.persist(&target).map_err(|error| failed(error.error))?;
-    // Makes the rename durable. Not every system can open a folder, and the file is whole anyway.
-    let _ = File::open(folder).and_then(|folder| folder.sync_all());
-    Ok(())
+    replacement.commit().map_err(failed)
 }
 
 /// Where each tensor goes. Wider types come first, so that every tensor is aligned.
