@@ -1,44 +1,76 @@
-//! Many `f32` tensors in one allocation.
+//! Many tensors in one allocation.
 
-use std::ops::Range;
-
-use super::{Array, View};
+use super::{Array, DType, Element, Owner, Region, TensorRef, View};
 use crate::{Result, Stream};
 
-/// Each tensor starts on a 128-byte cache line, so that a warp's access touches the fewest.
-const ALIGNMENT: usize = 128 / size_of::<f32>();
+/// Each tensor starts on a cache line, so that a warp's access touches the fewest.
+const LINE_BYTES: usize = 128;
 
 pub struct Arena {
-    values: Array<f32>,
-    parts: Vec<Range<usize>>,
+    bytes: Array<u8>,
+    parts: Vec<Part>,
+}
+
+#[derive(Clone, Copy)]
+struct Part {
+    /// In bytes.
+    start: usize,
+    len: usize,
+    dtype: DType,
 }
 
 impl Arena {
+    /// Tensors of `f32`.
     pub fn zeroed(
         stream: &Stream,
         what: &'static str,
         lengths: impl Iterator<Item = usize>,
     ) -> Result<Self> {
+        Self::zeroed_as(stream, what, lengths.map(|len| (DType::F32, len)))
+    }
+
+    /// Tensors that each have their own type and length.
+    pub fn zeroed_as(
+        stream: &Stream,
+        what: &'static str,
+        tensors: impl Iterator<Item = (DType, usize)>,
+    ) -> Result<Self> {
         let mut end = 0_usize;
-        let place = |len| {
-            let start = end.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
-            end = start.saturating_add(len);
-            start..end
+        let place = |(dtype, len): (DType, usize)| {
+            let start = end.checked_next_multiple_of(LINE_BYTES).unwrap_or(usize::MAX);
+            end = start.saturating_add(len.saturating_mul(dtype.size()));
+            Part { start, len, dtype }
         };
-        let parts = lengths.map(place).collect();
-        Ok(Self { values: Array::zeroed(stream, what, end)?, parts })
+        let parts = tensors.map(place).collect();
+        Ok(Self { bytes: Array::zeroed(stream, what, end)?, parts })
     }
 
     pub fn count(&self) -> usize {
         self.parts.len()
     }
 
+    /// A tensor of `f32`.
     pub fn view(&self, index: usize) -> View<'_, f32> {
-        self.values.view(self.parts[index].clone())
+        self.view_as(index)
+    }
+
+    /// A tensor that was allocated as `T`.
+    pub fn view_as<T: Element>(&self, index: usize) -> View<'_, T> {
+        let Part { start, len, dtype } = self.parts[index];
+        assert_eq!(T::DTYPE, dtype, "a view inside the library has the wrong type");
+        self.bytes.view_at(start, len)
+    }
+
+    /// A tensor of whichever floating-point type it has.
+    pub fn tensor(&self, index: usize) -> TensorRef<'_> {
+        let Part { start, len, dtype } = self.parts[index];
+        let address = self.bytes.address() + start as u64;
+        let owner = Owner::Library(self.bytes.allocation());
+        TensorRef { region: Region { address, len, dtype, owner }, contiguous: true }
     }
 
     pub fn empty_view(&self) -> View<'_, f32> {
-        self.values.view(0..0)
+        self.bytes.view_at(0, 0)
     }
 
     pub fn views(&self) -> impl ExactSizeIterator<Item = View<'_, f32>> {
@@ -47,6 +79,6 @@ impl Arena {
 
     /// Has `stream`'s graph, if it has one, keep the memory alive.
     pub fn retain(&self, stream: &Stream) {
-        stream.retain(self.values.allocation());
+        stream.retain(self.bytes.allocation());
     }
 }

@@ -4,8 +4,8 @@ use std::fmt;
 
 use super::ops::{Roles, check_epsilon};
 use super::{Backward, Forward, Layer, WeightNormPlan};
-use crate::memory::Array;
-use crate::{DType, Error, Float, Result, Stream, TensorMut, TensorRef, View, settings};
+use crate::memory::Arena;
+use crate::{Error, Float, Result, Stream, TensorMut, TensorRef, View, settings};
 
 /// A model's weight-normed layers. It keeps their norms from the forward pass for the backward one.
 ///
@@ -13,42 +13,9 @@ use crate::{DType, Error, Float, Result, Stream, TensorMut, TensorRef, View, set
 /// captured in a [`Graph`](crate::Graph). See the [module's example](super).
 pub struct WeightNorm {
     plan: WeightNormPlan,
-    norms: Norms,
+    norms: Arena,
     epsilon: f64,
     has_norms: bool,
-}
-
-/// Every layer's norms in one allocation.
-struct Norms {
-    values: Array<f64>,
-    /// Each layer, and where its norms start, in bytes.
-    places: Vec<(Layer, usize)>,
-}
-
-impl Norms {
-    fn new(stream: &Stream, layers: &[Layer]) -> Result<Self> {
-        let mut end = 0_usize;
-        let place = |&layer: &Layer| {
-            let start = end;
-            end = end
-                .saturating_add((layer.slices() * layer.norm_dtype().size()).next_multiple_of(128));
-            (layer, start)
-        };
-        let places = layers.iter().map(place).collect();
-        Ok(Self { values: Array::zeroed(stream, "weight norm's norms", end / 8)?, places })
-    }
-
-    fn view<T: Float>(&self, index: usize) -> View<'_, T> {
-        let (layer, start) = self.places[index];
-        self.values.view_at(start, layer.slices())
-    }
-
-    fn tensor(&self, index: usize) -> TensorRef<'_> {
-        match self.places[index].0.norm_dtype() {
-            DType::F64 => self.view::<f64>(index).into(),
-            _ => self.view::<f32>(index).into(),
-        }
-    }
 }
 
 impl WeightNorm {
@@ -112,7 +79,7 @@ impl WeightNorm {
                 expected: "the layer's `norm_dtype`",
             });
         }
-        Ok(self.norms.view(index))
+        Ok(self.norms.view_as(index))
     }
 }
 
@@ -148,9 +115,10 @@ impl WeightNormBuilder<'_> {
     /// Allocates the norms and scratch, and compiles the kernels. Waits for the stream.
     pub fn build(self) -> Result<WeightNorm> {
         settings::unique("layer", &self.names)?;
+        let norms = self.layers.iter().map(|layer| (layer.norm_dtype(), layer.slices()));
         Ok(WeightNorm {
             epsilon: check_epsilon(self.epsilon, &self.layers)?,
-            norms: Norms::new(self.stream, &self.layers)?,
+            norms: Arena::zeroed_as(self.stream, "weight norm's norms", norms)?,
             plan: WeightNormPlan::named(self.stream, "the weight norm", self.layers, self.names)?,
             has_norms: false,
         })
