@@ -17,6 +17,8 @@ use crate::plan::{Launcher, Slot};
 use crate::{Error, Result, Stream};
 
 const WHAT: &str = "weight norm's tables";
+/// Layers within the limit on bytes need fewer, unless they have billions of empty slices.
+const MAX_BLOCKS: u64 = 1 << 26;
 
 /// Which column holds each of a layer's tensors.
 pub const SLOTS: WeightTensors<Slot> = {
@@ -54,7 +56,7 @@ impl<Work, Tables> Batch<Work, Tables> {
         (blocks, threads): (impl Iterator<Item = u64>, u32),
         tables: impl FnOnce(usize) -> Result<Tables>,
     ) -> Result<Self> {
-        let (blocks, limit) = (blocks.fold(0, u64::saturating_add), i32::MAX as u64);
+        let (blocks, limit) = (blocks.fold(0, u64::saturating_add), MAX_BLOCKS);
         if blocks > limit {
             return Err(Error::TooLarge { what: "the layers' number of blocks", limit });
         }

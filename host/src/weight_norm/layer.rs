@@ -1,8 +1,19 @@
 //! A weight's shape, as weight norm sees it.
 
-use fusedstep_kernels::abi::{Format, Operand};
+use fusedstep_kernels::abi::Format;
 
 use crate::{DType, Error, Result};
+
+/// The most that one pass writes: 128 GiB, beside which no GPU also holds the inputs and gradients.
+/// A plan's tables grow with its layers, so a mistyped size must fail before they are made.
+const MAX_BYTES: u64 = 1 << 37;
+
+pub(super) fn check_bytes(what: &'static str, bytes: u64) -> Result<()> {
+    if bytes > MAX_BYTES {
+        return Err(Error::TooLarge { what, limit: MAX_BYTES });
+    }
+    Ok(())
+}
 
 /// How a weight is cut into slices, each of which has one norm and one gain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +40,8 @@ impl Layer {
     /// A weight whose `v`, `g`, `w` and gradients are all `dtype`. Any size may be 0.
     ///
     /// # Errors
-    /// [`Error::BadAxis`], [`Error::WrongType`] unless it is floating-point, and [`Error::TooLarge`].
+    /// [`Error::BadAxis`], [`Error::WrongType`] unless it is floating-point, and [`Error::TooLarge`]
+    /// if the weight and its norms would take more than 128 GiB.
     pub fn new(shape: &[usize], axis: Axis, dtype: DType) -> Result<Self> {
         let Some(format) = dtype.format() else {
             return Err(Error::WrongType {
@@ -49,16 +61,21 @@ impl Layer {
             sizes.iter().fold(1_usize, |product, &size| product.saturating_mul(size))
         };
         let (outer, inner) = (product(before), product(after));
-        let (slice_len, limit) = (product(&[outer, inner]), Operand::ADDRESS_LIMIT / 8);
-        if product(&[slices, slice_len]).max(slices) as u64 > limit {
-            return Err(Error::TooLarge { what: "the weight's number of elements", limit });
-        }
+        let slice_len = product(&[outer, inner]);
         let (outer, inner) = match (slices, slice_len) {
             (0, _) => (1, 0),
             (1, _) | (_, 0) => (1, slice_len),
             _ => (outer, inner),
         };
-        Ok(Self { outer, slices, inner, dtype, format })
+        let layer = Self { outer, slices, inner, dtype, format };
+        check_bytes("the weight's size in bytes", layer.output_bytes())?;
+        Ok(layer)
+    }
+
+    /// The bytes of `w` and the norms. It saturates.
+    pub(super) fn output_bytes(&self) -> u64 {
+        let slice = self.outer.saturating_mul(self.inner).saturating_mul(self.dtype.size());
+        slice.saturating_add(self.norm_dtype().size()).saturating_mul(self.slices) as u64
     }
 
     /// The elements in `v`, `w` and their gradients.

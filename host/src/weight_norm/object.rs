@@ -115,12 +115,11 @@ impl WeightNormBuilder<'_> {
     /// Allocates the norms and scratch, and compiles the kernels. Waits for the stream.
     pub fn build(self) -> Result<WeightNorm> {
         settings::unique("layer", &self.names)?;
-        let norms = self.layers.iter().map(|layer| (layer.norm_dtype(), layer.slices()));
-        Ok(WeightNorm {
-            epsilon: check_epsilon(self.epsilon, &self.layers)?,
-            norms: Arena::zeroed_as(self.stream, "weight norm's norms", norms)?,
-            plan: WeightNormPlan::named(self.stream, "the weight norm", self.layers, self.names)?,
-            has_norms: false,
-        })
+        let epsilon = check_epsilon(self.epsilon, &self.layers)?;
+        // The plan goes first, because it refuses layers that are too large.
+        let plan = WeightNormPlan::named(self.stream, "the weight norm", self.layers, self.names)?;
+        let norms = plan.layers().iter().map(|layer| (layer.norm_dtype(), layer.slices()));
+        let norms = Arena::zeroed_as(self.stream, "weight norm's norms", norms)?;
+        Ok(WeightNorm { plan, norms, epsilon, has_norms: false })
     }
 }

@@ -6,10 +6,14 @@ use fusedstep_kernels::abi::{Operand, WeightTensors};
 
 use super::Layer;
 use super::batches::{Batches, SLOTS};
+use super::layer::check_bytes;
 use crate::plan::{Access, Roster, Types};
 use crate::{Result, Stream, TensorMut, TensorRef, settings};
 
 /// One layer's tensors, going forward.
+///
+/// This and [`Backward`] hold the formulas' operands and no options, so they will not gain fields.
+/// Write them as literals, whose names keep tensors of one shape from being swapped.
 #[derive(Debug)]
 pub struct Forward<'a> {
     /// The direction.
@@ -68,6 +72,9 @@ pub struct WeightNormPlan {
 
 impl WeightNormPlan {
     /// Chooses each layer's strategy and compiles the kernels. Waits for `stream`.
+    ///
+    /// # Errors
+    /// [`Error::TooLarge`](crate::Error::TooLarge) if the weights and norms exceed 128 GiB in all.
     pub fn new(stream: &Stream, layers: impl IntoIterator<Item = Layer>) -> Result<Self> {
         Self::named(stream, "the plan", layers.into_iter().collect(), Vec::new())
     }
@@ -79,6 +86,8 @@ impl WeightNormPlan {
         names: Vec<String>,
     ) -> Result<Self> {
         stream.eager("allocating")?;
+        let bytes = layers.iter().map(Layer::output_bytes).fold(0, u64::saturating_add);
+        check_bytes("the layers' total size in bytes", bytes)?;
         let mut batches =
             [Batches::new(stream, &layers, false)?, Batches::new(stream, &layers, true)?];
         let scratch_bytes = Batches::share_scratch(&mut batches);

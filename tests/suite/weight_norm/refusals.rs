@@ -43,11 +43,30 @@ fn a_bad_axis_type_or_size_of_layer() {
 }
 
 #[test]
-fn a_layer_with_more_blocks_than_a_launch() -> Outcome {
+fn a_layer_too_large_for_any_gpu() -> Outcome {
+    // Rows, columns, long rows, and norms alone.
+    let mistyped = [([1 << 28, 4096], 0), ([819_200, 819_200], 1), ([16, 1 << 36], 0)];
+    for (sizes, kept) in mistyped.into_iter().chain([([1 << 36, 0], 0)]) {
+        let layer = Layer::new(&sizes, Axis::Keep(kept), DType::F16);
+        assert_refused!(layer, TooLarge, "the weight's size");
+    }
+    // With its norm, the first takes exactly 128 GiB.
+    let whole = |len| Layer::new(&[len], Axis::Whole, DType::F32);
+    assert_eq!(whole((1 << 35) - 1)?.elements(), (1 << 35) - 1);
+    assert_refused!(whole(1 << 35), TooLarge, "137438953472");
+    Ok(())
+}
+
+#[test]
+fn layers_too_large_for_one_plan() -> Outcome {
     let stream = stream();
-    for (sizes, kept) in [([1 << 43, 1], 0), ([1 << 32, 4096], 0), ([2, 1 << 42], 1)] {
-        let layer = Layer::new(&sizes, Axis::Keep(kept), DType::F32)?;
-        assert_refused!(WeightNormPlan::new(&stream, [layer]), TooLarge, "number of blocks");
+    for (sizes, count, what) in [([1 << 17, 1 << 17], 3, "total size"), ([1 << 34, 0], 1, "blocks")]
+    {
+        let layer = Layer::new(&sizes, Axis::Keep(0), DType::F32)?;
+        assert_refused!(WeightNormPlan::new(&stream, vec![layer; count]), TooLarge, what);
+        let builder = (0..count)
+            .fold(WeightNorm::builder(&stream), |all, name| all.layer(name.to_string(), layer));
+        assert_refused!(builder.build(), TooLarge, what);
     }
     Ok(())
 }
