@@ -33,8 +33,18 @@ ran_tests() {
     grep -qE '^test result: ok\. [1-9]' "$1" || { echo "error: no test passed in full"; return 1; }
 }
 
+# cudarc loads `libnccl.so`, and pip's package has only `libnccl.so.2`. The tests have one rank.
+find_nccl() {
+    local folder
+    export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-lo}
+    folder=$(python3 -c 'import nvidia.nccl as n; print(n.__path__[0])' 2>/dev/null) || return 0
+    ln -s "$folder/lib/libnccl.so.2" "$SCRATCH/libnccl.so"
+    export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$SCRATCH
+}
+
 part_test() {
     local program status=0
+    find_nccl
     for program in "$BUNDLE"/tests/*; do
         "$program" --quiet "$@" 2>&1 | tee -a "$SCRATCH/tests" || status=1
     done
@@ -45,7 +55,7 @@ part_test() {
 # stalls when several threads launch at once, so the tests are shared among processes instead.
 sanitize_with() {
     local suite=$BUNDLE/tests/suite shards=4 shard jobs=() names status=0
-    "$suite" --list --format terse --skip huge:: --skip _long "${@:2}" |
+    "$suite" --list --format terse --skip huge:: --skip nccl:: --skip _long "${@:2}" |
         sed 's/: test$//' >"$SCRATCH/$1.list"
     for ((shard = 0; shard < shards; shard++)); do
         mapfile -t names < <(awk "(NR - 1) % $shards == $shard" "$SCRATCH/$1.list")

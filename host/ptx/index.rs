@@ -12,6 +12,7 @@
     ("lamb_stages", include_str!("lamb_stages.ptx")),
     ("norm", include_str!("norm.ptx")),
     ("novograd", include_str!("novograd.ptx")),
+    ("ranks", include_str!("ranks.ptx")),
     ("rows_bf16", include_str!("rows_bf16.ptx")),
     ("rows_f16", include_str!("rows_f16.ptx")),
     ("rows_f32", include_str!("rows_f32.ptx")),

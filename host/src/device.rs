@@ -65,6 +65,15 @@ impl Device {
         self.0.allocated.load(Ordering::Relaxed)
     }
 
+    /// The GPU's number, unless this is an emulator.
+    #[cfg(feature = "cudarc")]
+    pub(crate) fn ordinal(&self) -> Option<usize> {
+        match self.0.identity {
+            Identity::Gpu(ordinal) => Some(ordinal as usize),
+            Identity::Emulator(_) => None,
+        }
+    }
+
     pub(crate) fn allocation_counter(&self) -> &AtomicUsize {
         &self.0.allocated
     }

@@ -69,6 +69,11 @@ pub enum Error {
     #[non_exhaustive]
     WrongDevice { tensor: String, found: String, expected: String },
 
+    /// Another library lent a tensor for one stream, and it was used on another.
+    #[error("{tensor} was lent for another stream; use that one, which a graph cannot capture")]
+    #[non_exhaustive]
+    WrongStream { tensor: String },
+
     /// Two tensors share memory, and one of them would be written.
     #[error("{first} and {second} overlap; list tied weights once, and keep outputs apart")]
     #[non_exhaustive]
@@ -163,6 +168,26 @@ pub enum Error {
          or replay its graphs, and step again"
     )]
     TornReport,
+
+    /// The ranks of a [distributed](crate::distributed) run are not doing the same thing.
+    #[error("rank {rank} differs from rank 0 in {what}; make all ranks alike")]
+    #[non_exhaustive]
+    RanksDiffer { rank: usize, what: &'static str },
+
+    /// A call that all ranks make failed on another, or that rank has gone.
+    #[error("rank {rank} failed or has gone; see its own error")]
+    #[non_exhaustive]
+    RankFailed { rank: usize },
+
+    /// A sharded optimizer keeps this parameter's state elsewhere.
+    #[error("the state of `{param}` is on rank {rank}; ask there")]
+    #[non_exhaustive]
+    OnOtherRank { param: String, rank: usize },
+
+    /// NCCL could not be loaded, or refused a call.
+    #[error("{call} failed: {detail}")]
+    #[non_exhaustive]
+    Nccl { call: &'static str, detail: String },
 
     /// Your own error, from a closure given to [`Graph::capture`](crate::Graph::capture) or
     /// [`Stream::time`](crate::Stream::time).

@@ -1,11 +1,9 @@
 //! Recording work once and replaying it.
 
 use std::fmt;
-use std::sync::Arc;
 
 use crate::backend::Recording;
-use crate::memory::Allocation;
-use crate::stream::CAPTURING;
+use crate::stream::{CAPTURING, Retained};
 use crate::{Device, Error, Result, Stream};
 
 /// Captured work, which replays with one launch: a CUDA graph, or the emulator's equivalent.
@@ -38,7 +36,7 @@ use crate::{Device, Error, Result, Stream};
 /// ```
 pub struct Graph {
     recording: Box<dyn Recording>,
-    _memory: Vec<Arc<Allocation>>,
+    _memory: Vec<Retained>,
     device: Device,
 }
 

@@ -33,7 +33,10 @@ mod accumulator;
 mod algorithm;
 mod backend;
 mod checkpoint;
+#[cfg(feature = "cudarc")]
+mod cudarc_stream;
 mod device;
+pub mod distributed;
 mod error;
 mod graph;
 mod loss_scale;
@@ -48,6 +51,8 @@ pub mod weight_norm;
 
 pub use accumulator::GradAccumulator;
 pub use algorithm::{Adagrad, Adam, Algorithm, Lamb, NormType, NovoGrad, Sgd, State, WeightDecay};
+#[cfg(feature = "cudarc")]
+pub use cudarc_stream::{CudarcScope, CudarcSlice, CudarcStream};
 pub use device::Device;
 pub use error::{CheckpointProblem, Error, Result};
 pub use graph::Graph;

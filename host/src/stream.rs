@@ -1,5 +1,6 @@
 //! Ordered queues of work.
 
+use std::any::Any;
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,8 +12,10 @@ use std::{fmt, ptr};
 use fusedstep_kernels::kernel::{Grid, Kernel};
 
 use crate::backend::{Event, Queue, RawStream};
-use crate::memory::Allocation;
 use crate::{Device, Error, Result};
+
+/// Something that a graph keeps alive.
+pub(crate) type Retained = Arc<dyn Any + Send + Sync>;
 
 thread_local! {
     /// The stream that this thread is capturing a [`Graph`](crate::Graph) from.
@@ -28,8 +31,11 @@ pub struct Stream {
     queue: Box<dyn Queue>,
     device: Device,
     id: u64,
-    /// For the stream of a `Graph` being captured: the memory that its launches use.
-    retained: Option<Mutex<Vec<Arc<Allocation>>>>,
+    /// For the stream of a `Graph` being captured: all that its launches use.
+    retained: Option<Mutex<Vec<Retained>>>,
+    /// For a stream that safe code can capture behind our back, in a graph that would keep nothing
+    /// alive.
+    refuses_capture: bool,
 }
 
 impl Stream {
@@ -57,6 +63,7 @@ impl Stream {
             device: device.clone(),
             id: COUNT.fetch_add(1, Ordering::Relaxed),
             retained: None,
+            refuses_capture: false,
         }
     }
 
@@ -88,6 +95,12 @@ impl Stream {
         Ok(Self { retained: Some(Mutex::default()), ..Self::new(device)? })
     }
 
+    /// The same stream, which queues nothing while its owner is capturing it.
+    #[cfg(feature = "cudarc")]
+    pub(crate) fn refusing_capture(self) -> Self {
+        Self { refuses_capture: true, ..self }
+    }
+
     pub(crate) fn id(&self) -> u64 {
         self.id
     }
@@ -97,19 +110,19 @@ impl Stream {
         self.retained.is_some()
     }
 
-    /// If this is the stream of a `Graph`, makes that keep `allocation` alive.
+    /// If this is the stream of a `Graph`, makes that keep `resource` alive.
     #[inline(always)]
-    pub(crate) fn retain(&self, allocation: &Arc<Allocation>) {
+    pub(crate) fn retain(&self, resource: &Arc<impl Any + Send + Sync>) {
         #[cold]
-        fn keep(retained: &Mutex<Vec<Arc<Allocation>>>, allocation: &Arc<Allocation>) {
-            retained.lock().unwrap_or_else(PoisonError::into_inner).push(allocation.clone());
+        fn keep(retained: &Mutex<Vec<Retained>>, resource: Retained) {
+            retained.lock().unwrap_or_else(PoisonError::into_inner).push(resource);
         }
         if let Some(retained) = &self.retained {
-            keep(retained, allocation);
+            keep(retained, resource.clone());
         }
     }
 
-    pub(crate) fn into_retained(self) -> Vec<Arc<Allocation>> {
+    pub(crate) fn into_retained(self) -> Vec<Retained> {
         self.retained.unwrap_or_default().into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -118,6 +131,9 @@ impl Stream {
         match CAPTURING.get() {
             Some(id) if id != self.id => {
                 Err(Error::Capturing { action: "using a stream other than the closure's own" })
+            }
+            _ if self.refuses_capture && self.queue.is_capturing()? => {
+                Err(Error::Capturing { action: "using a stream that was borrowed safely" })
             }
             _ => Ok(&*self.queue),
         }

@@ -24,6 +24,11 @@ kernels! {
         update_scaler(Ptr<Scaler>) = entry::control::update_scaler, ONE_WARP;
         update_scale(UpdateScaleArgs) = entry::control::update_scale, ONE_WARP;
     }
+    /// What a rank adds to the sums over all ranks.
+    ranks {
+        contribute(ContributeArgs) = entry::ranks::contribute, LINEAR;
+        tally(TallyArgs) = entry::ranks::tally, WIDE_BLOCK;
+    }
     /// Scaling, unscaling and clipping.
     scale {
         apply(ScaleArgs) = entry::linear::scale::<f32>, LINEAR;

@@ -9,6 +9,7 @@ mod checkpoint;
 mod conformance;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod distributed;
 mod graph;
 mod huge;
 mod loss_scaler;

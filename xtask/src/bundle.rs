@@ -24,7 +24,7 @@ const DATA: &[(&str, &str)] = &[
 pub fn build() -> Result<()> {
     let built = artifacts::executables(
         tools::cargo_with_cuda()?
-            .args(["build", "--profile=bundle", "--features=cuda", "--workspace"])
+            .args(["build", "--profile=bundle", "--features=cuda,nccl", "--workspace"])
             .args(["--exclude=xtask", "--exclude=fusedstep-kernels"])
             .args(["--bins", "--tests", "--examples"]),
     )?;

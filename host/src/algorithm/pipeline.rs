@@ -29,6 +29,7 @@ pub(crate) enum Passes {
 /// What steers an update, besides its tensors.
 pub(crate) struct Controls<Rule> {
     pub groups: Groups<Rule>,
+    pub votes: Option<Ptr<f32>>,
     pub count: StepCount,
     pub lr: Option<Ptr<f32>>,
     pub decay_rates: Option<Ptr<f32>>,
@@ -68,6 +69,7 @@ impl<Rule> Kernels<Rule> {
     ) -> Result<()> {
         let Controls {
             groups,
+            votes,
             count,
             lr,
             decay_rates,
@@ -84,6 +86,7 @@ impl<Rule> Kernels<Rule> {
         let prepare = PrepareArgs {
             tensors,
             grad,
+            votes,
             groups,
             count,
             lr,

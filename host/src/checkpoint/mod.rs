@@ -16,7 +16,7 @@ pub use self::atomic::Replacement;
 pub use self::read::Reader;
 pub use self::scaler::ScalerRecord;
 pub use self::write::save;
-use crate::View;
+use crate::{Result, Stream, View};
 
 const VERSION: u64 = 1;
 
@@ -26,14 +26,25 @@ const VERSION_KEY: &str = "version";
 const RECORD_KEY: &str = "record";
 const CHECKSUM_KEY: &str = "checksum";
 
-/// The elements that pass through the host at once: 4 MiB.
-const PIECE_LEN: usize = 1 << 20;
+/// What passes through the host at once.
+const PIECE_BYTES: usize = 4 << 20;
 
 /// One tensor of a file.
 #[derive(Clone, Copy)]
 pub enum Item<'a> {
-    Values(View<'a, f32>),
+    Values(Values<'a>),
     Count(u64),
+}
+
+/// A tensor that lives on a device.
+#[derive(Clone, Copy)]
+pub struct Values<'a> {
+    pub dtype: Dtype,
+    pub len: usize,
+    /// Absent if only another rank has them.
+    pub bytes: Option<View<'a, u8>>,
+    /// The one rank that has them, unless all do.
+    pub owner: Option<usize>,
 }
 
 /// A file's tensors by name, which is the order that the checksum takes them in.
@@ -42,14 +53,14 @@ pub type Contents<'a> = BTreeMap<String, Item<'a>>;
 impl Item<'_> {
     fn dtype(&self) -> Dtype {
         match self {
-            Self::Values(_) => Dtype::F32,
+            Self::Values(values) => values.dtype,
             Self::Count(_) => Dtype::I64,
         }
     }
 
     fn shape(&self) -> Vec<usize> {
         match self {
-            Self::Values(view) => vec![view.len()],
+            Self::Values(values) => vec![values.len],
             Self::Count(_) => vec![],
         }
     }
@@ -57,10 +68,26 @@ impl Item<'_> {
     fn bytes(&self) -> usize {
         self.shape().iter().product::<usize>() * self.dtype().bitsize() / 8
     }
+
+    /// Waits for `stream`, and returns a range of its bytes, or zeros for another rank's.
+    pub fn read(&self, stream: &Stream, range: Range<usize>) -> Result<Vec<u8>> {
+        match self {
+            Self::Count(count) => Ok((*count).min(i64::MAX as u64).to_le_bytes()[range].into()),
+            Self::Values(Values { bytes: Some(bytes), .. }) => bytes.slice(range)?.to_vec(stream),
+            Self::Values(_) => Ok(vec![0; range.len()]),
+        }
+    }
 }
 
-fn pieces(len: usize, piece_len: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..len).step_by(piece_len).map(move |start| start..len.min(start + piece_len))
+/// The ranges of bytes whose data [`save`] takes, in order.
+pub fn all_pieces<'c, 'a>(
+    contents: &'c Contents<'a>,
+) -> impl Iterator<Item = (&'c Item<'a>, Range<usize>)> {
+    contents.values().flat_map(|item| pieces(item.bytes()).map(move |piece| (item, piece)))
+}
+
+fn pieces(bytes: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    (0..bytes).step_by(PIECE_BYTES).map(move |start| start..bytes.min(start + PIECE_BYTES))
 }
 
 /// A checksum as the metadata holds it. The width is fixed, so it can be filled in afterwards.

@@ -10,9 +10,9 @@ use safetensors::tensor::Metadata;
 use serde::de::DeserializeOwned;
 
 use super::{
-    CHECKSUM_KEY, Contents, FORMAT_KEY, Item, PIECE_LEN, RECORD_KEY, VERSION, VERSION_KEY,
+    CHECKSUM_KEY, Contents, FORMAT_KEY, Item, PIECE_BYTES, RECORD_KEY, VERSION, VERSION_KEY,
 };
-use super::{checksum_text, pieces};
+use super::{Values, checksum_text, pieces};
 use crate::CheckpointProblem::{self, Damaged, Foreign, Mismatch, Newer};
 use crate::{Error, Result, Stream, ViewMut};
 
@@ -86,6 +86,11 @@ impl Reader {
             .map_or("", String::as_str)
     }
 
+    /// What tells this file from another.
+    pub fn checksum(&self) -> &str {
+        self.entry(CHECKSUM_KEY)
+    }
+
     pub fn error(&self, problem: impl Into<CheckpointProblem>) -> Error {
         Error::Checkpoint { path: self.path.clone(), problem: problem.into() }
     }
@@ -135,9 +140,10 @@ impl Reader {
     /// Copies the file's values into the views of `contents`, which has passed [`Self::check`].
     pub fn restore(&mut self, stream: &Stream, contents: &Contents<'_>) -> Result<()> {
         self.scan(|name, offset, bytes| {
-            let Some(Item::Values(view)) = contents.get(name) else { return Ok(()) };
-            let (start, values) = (offset / size_of::<f32>(), bytemuck::cast_slice(bytes));
-            ViewMut::new(view.slice(start..start + values.len())?).copy_from(stream, values)
+            let Some(Item::Values(Values { bytes: Some(view), .. })) = contents.get(name) else {
+                return Ok(());
+            };
+            ViewMut::new(view.slice(offset..offset + bytes.len())?).copy_from(stream, bytes)
         })
     }
 
@@ -151,21 +157,20 @@ impl Reader {
     fn scan(&mut self, mut visit: impl FnMut(&str, usize, &[u8]) -> Result<()>) -> Result<()> {
         let mut tensors: Vec<_> = self.metadata.tensors().into_iter().collect();
         tensors.sort_unstable_by(|(a, _), (b, _)| a.cmp(b));
-        let mut aligned = vec![0.0_f32; PIECE_LEN];
-        let buffer: &mut [u8] = bytemuck::cast_slice_mut(&mut aligned);
+        let mut buffer = vec![0; PIECE_BYTES];
         let mut hasher = Hasher::new();
         hasher.update(self.entry(RECORD_KEY).as_bytes());
         for (name, info) in tensors {
             hasher.update(name.as_bytes());
             let (start, end) = info.data_offsets;
-            for piece in pieces(end.saturating_sub(start), buffer.len()) {
+            for piece in pieces(end.saturating_sub(start)) {
                 let bytes = &mut buffer[..piece.len()];
                 self.read_at(start + piece.start, bytes)?;
                 hasher.update(bytes);
                 visit(&name, piece.start, bytes)?;
             }
         }
-        if checksum_text(hasher.finalize()) != self.entry(CHECKSUM_KEY) {
+        if checksum_text(hasher.finalize()) != self.checksum() {
             return Err(self.damaged("its checksum does not match"));
         }
         Ok(())

@@ -75,13 +75,8 @@ impl LossScaler {
     ///
     /// An optimizer's checkpoint already includes its scaler, shared or not.
     pub fn save(&self, stream: &Stream, path: impl AsRef<Path>) -> Result<()> {
-        super::save(
-            stream,
-            path.as_ref(),
-            FORMAT,
-            &ScalerRecord::of(&self.read(stream)?),
-            &Contents::new(),
-        )
+        let record = ScalerRecord::of(&self.read(stream)?);
+        super::save(path.as_ref(), FORMAT, &record, &Contents::new(), std::iter::empty())
     }
 
     /// Restores what [`save`](Self::save) wrote, or changes nothing. Waits for `stream`.

@@ -7,18 +7,17 @@ use crc32fast::Hasher;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Serialize;
 
-use super::{
-    CHECKSUM_KEY, Contents, FORMAT_KEY, Item, PIECE_LEN, RECORD_KEY, VERSION, VERSION_KEY,
-};
+use super::{CHECKSUM_KEY, Contents, FORMAT_KEY, RECORD_KEY, VERSION, VERSION_KEY};
 use super::{Replacement, checksum_text, pieces};
-use crate::{Error, Result, Stream};
+use crate::{Error, Result};
 
+/// `data` gives the bytes of [`all_pieces`](super::all_pieces).
 pub fn save(
-    stream: &Stream,
     path: &Path,
     format: &str,
     record: &impl Serialize,
     contents: &Contents<'_>,
+    mut data: impl Iterator<Item = Result<Vec<u8>>>,
 ) -> Result<()> {
     let failed = |error: io::Error| Error::Checkpoint { path: path.into(), problem: error.into() };
     let record = serde_json::to_string(record).map_err(|error| failed(error.into()))?;
@@ -33,15 +32,10 @@ pub fn save(
     for ((name, item), &offset) in contents.iter().zip(&layout.offsets) {
         hasher.update(name.as_bytes());
         file.seek(SeekFrom::Start(data_start + offset as u64)).map_err(failed)?;
-        let mut write = |bytes: &[u8]| {
-            hasher.update(bytes);
-            file.write_all(bytes).map_err(failed)
-        };
-        match item {
-            Item::Count(count) => write(&(*count).min(i64::MAX as u64).to_le_bytes())?,
-            Item::Values(view) => pieces(view.len(), PIECE_LEN).try_for_each(|piece| {
-                write(bytemuck::cast_slice(&view.slice(piece)?.to_vec(stream)?))
-            })?,
+        for bytes in data.by_ref().take(pieces(item.bytes()).len()) {
+            let bytes = bytes?;
+            hasher.update(&bytes);
+            file.write_all(&bytes).map_err(failed)?;
         }
     }
     let header = header(hasher.finalize())?;

@@ -4,7 +4,7 @@ use super::{Array, DType, Element, Owner, Region, TensorRef, View};
 use crate::{Result, Stream};
 
 /// Each tensor starts on a cache line, so that a warp's access touches the fewest.
-const LINE_BYTES: usize = 128;
+pub const LINE_BYTES: usize = 128;
 
 pub struct Arena {
     bytes: Array<u8>,

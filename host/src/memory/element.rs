@@ -19,12 +19,15 @@ pub enum DType {
     Bf16,
     /// [`i32`], for flags and counters.
     I32,
+    /// [`u8`], for bytes whose meaning does not matter.
+    U8,
 }
 
 impl DType {
     /// The bytes in one element.
     pub const fn size(self) -> usize {
         match self {
+            Self::U8 => 1,
             Self::F16 | Self::Bf16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::F64 => 8,
@@ -38,6 +41,7 @@ impl DType {
             Self::F16 => "f16",
             Self::Bf16 => "bf16",
             Self::I32 => "i32",
+            Self::U8 => "u8",
         }
     }
 
@@ -49,7 +53,7 @@ impl DType {
             Self::F64 => Some(Format::F64),
             Self::F16 => Some(Format::F16),
             Self::Bf16 => Some(Format::Bf16),
-            Self::I32 => None,
+            Self::I32 | Self::U8 => None,
         }
     }
 }
@@ -89,4 +93,5 @@ elements! {
     f16 => F16, Float;
     bf16 => Bf16, Float;
     i32 => I32;
+    u8 => U8;
 }

@@ -7,7 +7,7 @@ mod element;
 mod tensor;
 mod view;
 
-pub(crate) use arena::Arena;
+pub(crate) use arena::{Arena, LINE_BYTES};
 pub(crate) use array::{Allocation, Array, host_vec};
 pub use buffer::Buffer;
 pub use element::{DType, Element, Float};

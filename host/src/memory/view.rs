@@ -16,6 +16,9 @@ pub enum Owner<'a> {
     Library(&'a Arc<Allocation>),
     /// The caller of `from_raw`. The borrow checker proves nothing about such a region.
     Foreign(&'a Device),
+    /// Another library, which keeps it alive and ordered only for work on this stream.
+    #[cfg_attr(not(feature = "cudarc"), allow(dead_code))]
+    Lent(&'a Stream),
 }
 
 /// Live elements on a device, aligned and below [`Operand::ADDRESS_LIMIT`].
@@ -33,7 +36,28 @@ impl<'a> Region<'a> {
         match self.owner {
             Owner::Library(allocation) => &allocation.device,
             Owner::Foreign(device) => device,
+            Owner::Lent(stream) => stream.device(),
         }
+    }
+
+    /// Whether work on `stream` may use it.
+    #[inline]
+    pub fn suits(&self, stream: &Stream) -> bool {
+        match self.owner {
+            Owner::Lent(lender) => lender.id() == stream.id(),
+            _ => self.device() == stream.device(),
+        }
+    }
+
+    /// Fails unless it [suits](Self::suits) `stream`. The error calls it `what`.
+    pub fn require_suits(&self, stream: &Stream, what: &str) -> Result<()> {
+        self.device().require_same(stream.device(), what)?;
+        if self.suits(stream) { Ok(()) } else { Err(Error::WrongStream { tensor: what.into() }) }
+    }
+
+    /// The same memory, as bytes.
+    pub fn as_bytes(&self) -> View<'a, u8> {
+        View::new(Region { len: self.bytes(), dtype: DType::U8, ..*self })
     }
 
     #[inline]
@@ -144,7 +168,7 @@ impl<'a, T: Element> View<'a, T> {
     pub fn to_vec(&self, stream: &Stream) -> Result<Vec<T>> {
         let mut values = host_vec("a copy of a view", self.len())?;
         values.resize(self.len(), T::zeroed());
-        self.region.device().require_same(stream.device(), "the view")?;
+        self.region.require_suits(stream, "the view")?;
         let queue = stream.eager("copying to the host")?;
         if self.is_empty() {
             queue.synchronize()?;
@@ -236,7 +260,7 @@ impl<'a, T: Element> ViewMut<'a, T> {
                 expected: self.len(),
             });
         }
-        self.0.region.device().require_same(stream.device(), "the view")?;
+        self.0.region.require_suits(stream, "the view")?;
         let queue = stream.eager("copying from the host")?;
         if !values.is_empty() {
             // SAFETY: both ranges have this size, and `values` is borrowed until after the wait.
@@ -249,5 +273,34 @@ impl<'a, T: Element> ViewMut<'a, T> {
 impl<'a, T: Element> From<ViewMut<'a, T>> for View<'a, T> {
     fn from(view: ViewMut<'a, T>) -> Self {
         view.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Buffer, Graph, Plan, ops};
+
+    #[test]
+    fn a_lent_view_works_only_on_its_own_stream() -> Result<()> {
+        let device = Device::emulator();
+        let (lender, other) = (Stream::new(&device)?, Stream::new(&device)?);
+        let (buffer, mut plan) =
+            (Buffer::from_slice(&lender, &[1.0_f32])?, Plan::new(&lender, [1])?);
+        let region = Region { owner: Owner::Lent(&lender), ..buffer.view().region };
+        let lent = || ViewMut::<f32>::new(View::new(region));
+
+        for refused in [
+            lent().view().to_vec(&other).map(drop),
+            lent().copy_from(&other, &[2.0]),
+            ops::zero(&other, &mut plan, [lent()]),
+            Graph::capture(&device, |stream| ops::zero(stream, &mut plan, [lent()])).map(drop),
+        ] {
+            assert!(matches!(refused, Err(Error::WrongStream { .. })), "{refused:?}");
+        }
+        assert_eq!(lent().view().to_vec(&lender)?, [1.0]);
+        ops::zero(&lender, &mut plan, [lent()])?;
+        assert_eq!(buffer.to_vec(&lender)?, [0.0]);
+        Ok(())
     }
 }

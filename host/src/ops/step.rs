@@ -227,6 +227,7 @@ impl<'a, A: Algorithm> Step<'a, A> {
         let (skip, overflow) = self.flag.bind(call)?;
         Ok(Controls {
             groups: Groups::One(self.algorithm.to_group()?),
+            votes: None,
             count: self.step.bind(call)?,
             lr: self.lr.map(|lr| call.input("lr", lr, 1)).transpose()?,
             decay_rates: self

@@ -3,7 +3,8 @@
 use fusedstep_kernels::abi::{Operand, Progress};
 use fusedstep_kernels::list;
 
-use super::{Mailbox, NamedGroup, Optimizer, Param, Scaling, Storage, to_row};
+use super::{Mailbox, NamedGroup, Optimizer, Param, Ranks, Scaling, Storage, to_row};
+use crate::distributed::{Communicator, Mode, Peers};
 use crate::memory::Array;
 use crate::{Algorithm, LossScale, LossScaler, Plan, Result, Stream, TensorRef, settings};
 
@@ -17,6 +18,7 @@ pub struct OptimizerBuilder<'a, A: Algorithm> {
     params: Vec<(usize, TensorRef<'a>)>,
     scale: Scale,
     max_norm: Option<f64>,
+    ranks: Option<(Mode, Box<dyn Communicator>)>,
 }
 
 enum Scale {
@@ -27,8 +29,16 @@ enum Scale {
 
 impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
     pub(super) fn new(stream: &'a Stream) -> Self {
-        let (groups, names, params) = Default::default();
-        Self { stream, groups, names, params, scale: Scale::None, max_norm: A::DEFAULT_MAX_NORM }
+        let (groups, names, params, ranks) = Default::default();
+        Self {
+            stream,
+            groups,
+            names,
+            params,
+            ranks,
+            scale: Scale::None,
+            max_norm: A::DEFAULT_MAX_NORM,
+        }
     }
 
     /// Adds a group of named parameters with its own settings.
@@ -66,9 +76,43 @@ impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
         Self { max_norm: max_norm.into(), ..self }
     }
 
-    /// Checks everything, allocates the state and compiles the kernels. Waits for the stream.
-    pub fn build(self) -> Result<Optimizer<A>> {
-        let Self { stream, groups, names, params, scale, max_norm } = self;
+    /// Makes each step average the gradients of all `ranks` first. Every rank keeps all the state,
+    /// and makes the same update. See [`distributed`](crate::distributed).
+    ///
+    /// A rank without a gradient for a parameter adds zeros. If no rank has one, the parameter is
+    /// left out of the step.
+    pub fn data_parallel(self, ranks: impl Communicator) -> Self {
+        Self { ranks: Some((Mode::DataParallel, Box::new(ranks))), ..self }
+    }
+
+    /// Like [`data_parallel`](Self::data_parallel), but each parameter's state is on one rank,
+    /// which updates it and sends it to the others
+    /// ([Rajbhandari et al.](https://arxiv.org/abs/1910.02054), stage 1).
+    pub fn sharded(self, ranks: impl Communicator) -> Self {
+        Self { ranks: Some((Mode::Sharded, Box::new(ranks))), ..self }
+    }
+
+    /// Checks everything, allocates the state and compiles the kernels. Waits for the stream, and
+    /// for any other ranks.
+    ///
+    /// # Errors
+    /// With several ranks, it fails on all or none: [`RanksDiffer`](crate::Error::RanksDiffer)
+    /// unless all have the same settings and parameters, and
+    /// [`RankFailed`](crate::Error::RankFailed) for another's error.
+    pub fn build(mut self) -> Result<Optimizer<A>> {
+        let Some((mode, communicator)) = self.ranks.take() else { return self.build_here(None) };
+        let (stream, peers) = (self.stream, Peers::new(self.stream, communicator)?);
+        let params: Vec<_> = self.params.iter().map(|&(_, param)| param).collect();
+        let built = self.build_here(Some((mode, &peers))).and_then(|mut optimizer| {
+            optimizer.fingerprints(stream, mode, &params).map(|prints| (optimizer, prints))
+        });
+        let optimizer = peers.agree(stream, "build", built)?;
+        Ok(Optimizer { peers: Some(peers), ..optimizer })
+    }
+
+    /// All that involves no other rank.
+    fn build_here(self, peers: Option<(Mode, &Peers)>) -> Result<Optimizer<A>> {
+        let Self { stream, groups, names, params, scale, max_norm, .. } = self;
         settings::unique("group", groups.iter().map(|group| &group.name))?;
         settings::unique("parameter", &names)?;
         let group_rows = groups.iter().map(|group| to_row(&group.name, &group.settings));
@@ -83,23 +127,24 @@ impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
 
         const WHAT: &str = "the optimizer's tables";
         let group_of: Vec<u32> = params.iter().map(|&(group, _)| group as u32).collect();
-        let needs = params.iter().map(|(group, param)| {
-            (param.len(), param.dtype(), groups[*group].settings.used_states())
+        let mut lengths: Vec<_> = params.iter().map(|(_, param)| param.len()).collect();
+        let ranks = peers.map(|peers| Ranks::new(stream, peers, &lengths, &names)).transpose()?;
+        if let Some(ranks) = &ranks {
+            ranks.exchange.shares.keep_ours(&mut lengths);
+        }
+        let needs = params.iter().zip(&lengths).map(|((group, param), &len)| {
+            (len, param.dtype(), groups[*group].settings.used_states())
         });
         let running_norms = groups.iter().any(|group| group.settings.tensor_norm().is_some());
         let mut optimizer = Optimizer {
-            plan: Plan::named(
-                stream,
-                "the optimizer",
-                params.iter().map(|(_, param)| param.len()).collect(),
-                names,
-            )?,
+            plan: Plan::named(stream, "the optimizer", lengths.clone(), names)?,
             storage: Storage::new(stream, needs, running_norms)?,
             params: params
                 .iter()
                 .map(|&(group, param)| Param {
                     group,
                     dtype: param.dtype(),
+                    len: param.len(),
                     operand: Operand::ABSENT,
                 })
                 .collect(),
@@ -113,6 +158,8 @@ impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
             scaling,
             mailbox: Mailbox::new(stream.device(), scale)?,
             partly_loaded: false,
+            ranks,
+            peers: None,
         };
         optimizer.reload_params(stream, params.into_iter().map(|(_, param)| param))?;
 

@@ -2,6 +2,7 @@
 
 mod builder;
 mod persist;
+mod ranks;
 mod report;
 mod state;
 mod step;
@@ -12,10 +13,12 @@ use fusedstep_kernels::abi::Progress;
 use fusedstep_kernels::rules::Group;
 
 pub use self::builder::OptimizerBuilder;
+use self::ranks::Ranks;
 use self::report::Mailbox;
 pub use self::report::Report;
 use self::state::{Param, Storage};
 pub use self::step::Update;
+use crate::distributed::Peers;
 use crate::memory::Array;
 use crate::{Algorithm, Error, Float, LossScaler, Plan, Result, State, Stream, View, settings};
 
@@ -25,7 +28,11 @@ use crate::{Algorithm, Error, Float, LossScaler, Plan, Result, State, Stream, Vi
 /// each parameter and the loss scale. You own the parameters and gradients, and pass them to each
 /// [`step`](Self::step). See the [crate's example](crate).
 pub struct Optimizer<A: Algorithm> {
-    /// Knows the parameters' names and lengths.
+    /// First, so that after a panic the collectives are abandoned before freeing waits for them.
+    peers: Option<Peers>,
+    /// Present if `peers` is.
+    ranks: Option<Ranks>,
+    /// Knows the parameters' names, and the lengths of those that are updated here.
     plan: Plan,
     params: Vec<Param>,
     groups: Vec<NamedGroup<A>>,
@@ -48,7 +55,7 @@ struct NamedGroup<A> {
 }
 
 /// Whose the scaler is.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Scaling {
     /// The optimizer's, fixed at 1.
     None,
@@ -116,9 +123,13 @@ impl<A: Algorithm> Optimizer<A> {
     /// A parameter's state. `T` is the type that it is kept in, which is `f32` for every state.
     ///
     /// # Errors
-    /// [`Error::UnknownName`], [`Error::NoSuchState`], or [`Error::WrongType`] for another `T`.
+    /// [`Error::UnknownName`], [`Error::NoSuchState`], [`Error::OnOtherRank`], or
+    /// [`Error::WrongType`] for another `T`.
     pub fn state<T: Float>(&self, param: &str, state: State) -> Result<View<'_, T>> {
         let index = settings::position("parameter", self.plan.names(), param)?;
+        if let Some(rank) = self.other_owner(index) {
+            return Err(Error::OnOtherRank { param: param.into(), rank });
+        }
         let found = self.storage.state(index, state);
         let region = found.ok_or_else(|| Error::NoSuchState { param: param.into(), state })?.region;
         if T::DTYPE != region.dtype {

@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use fusedstep_kernels::abi::Progress;
+use fusedstep_kernels::abi::{Progress, Scaler};
+use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
 use super::builder::device_max_norm;
 use super::{Optimizer, Scaling};
-use crate::checkpoint::{self, Contents, Item, Reader, ScalerRecord};
-use crate::{Algorithm, CheckpointProblem, Error, Result, Stream};
+use crate::checkpoint::{self, Contents, Item, Reader, ScalerRecord, Values};
+use crate::distributed::Fingerprint;
+use crate::{Algorithm, CheckpointProblem, Error, Result, State, Stream};
 
 const FORMAT: &str = "fusedstep-optimizer";
 
@@ -32,6 +34,17 @@ struct GroupRecord<A> {
     params: BTreeSet<String>,
 }
 
+/// A file that suits the optimizer, and what has been read of it.
+struct Checked<A> {
+    reader: Reader,
+    record: Record<A>,
+    /// In the order of the optimizer's groups.
+    settings: Vec<A>,
+    max_norm: f32,
+    scaler: Option<Scaler>,
+    counts: Vec<u64>,
+}
+
 fn key(param: &str, state: &str) -> String {
     format!("state.{param}.{state}")
 }
@@ -42,11 +55,38 @@ impl<A: Algorithm> Optimizer<A> {
     ///
     /// The file is replaced atomically: after a crash or a full disk, the old one is whole. The
     /// state passes through a few megabytes of host memory.
+    ///
+    /// With several ranks, all must call it. Rank 0 writes the file that one optimizer would, and
+    /// the others' `path` is not used.
     pub fn save(&mut self, stream: &Stream, path: impl AsRef<Path>) -> Result<()> {
+        self.plan.in_sequence(stream, "saving", |queue| queue.synchronize())?;
+        let ready = self.record(stream).and_then(|record| Ok((record, self.step_counts(stream)?)));
+        let (record, counts) = self.agree(stream, "save", ready.map(|ready| (ready, vec![])))?;
+
+        let contents = self.contents(&counts);
+        let mut data = checkpoint::all_pieces(&contents).map(|(item, range)| {
+            let mut bytes = item.read(stream, range)?;
+            if let (Some(peers), Item::Values(Values { owner: Some(owner @ 1..), .. })) =
+                (&self.peers, item)
+            {
+                peers.copy_from(stream, *owner, &mut bytes)?;
+            }
+            Ok(bytes)
+        });
+        let written = match self.peers.as_ref().map_or(0, |peers| peers.rank) {
+            0 => checkpoint::save(path.as_ref(), FORMAT, &record, &contents, &mut data),
+            _ => Ok(()),
+        };
+        // Shards are sent to their end even if the disk is full, or their ranks would wait for ever.
+        let sharded = (0..self.params.len()).any(|param| self.owner(param).is_some());
+        let sent = if sharded { data.try_for_each(|bytes| bytes.map(drop)) } else { Ok(()) };
+        self.agree(stream, "save", written.and(sent).map(|()| ((), vec![])))
+    }
+
+    fn record(&self, stream: &Stream) -> Result<Record<A>> {
         if self.partly_loaded {
             return Err(Error::PartlyLoaded);
         }
-        self.plan.in_sequence(stream, "saving", |queue| queue.synchronize())?;
         // SAFETY: a `Progress` is all numbers, so any bits are valid.
         let progress = unsafe { self.progress.read(stream) }?[0];
         let scaler = self.scaler.read(stream)?;
@@ -55,28 +95,22 @@ impl<A: Algorithm> Optimizer<A> {
             settings: group.settings,
             params: self.members(index),
         });
-        let record = Record {
+        Ok(Record {
             algorithm: A::NAME.into(),
             groups: groups.collect(),
             max_grad_norm: self.max_norm,
             applied_steps: progress.applied,
             skipped_steps: progress.skipped,
             scaler: (self.scaling != Scaling::None).then(|| ScalerRecord::of(&scaler)),
-        };
-        checkpoint::save(
-            stream,
-            path.as_ref(),
-            FORMAT,
-            &record,
-            &self.contents(&self.step_counts(stream)?),
-        )
+        })
     }
 
     /// Restores all that [`save`](Self::save) wrote, settings included. With the parameters
     /// restored too, the run continues bit for bit. Waits for `stream`.
     ///
     /// The optimizer must have the same groups of the same parameters, in any order. Graphs that
-    /// were captured before stay valid.
+    /// were captured before stay valid. With several ranks, all must call it with the same file,
+    /// whatever number of ranks saved that.
     ///
     /// # Errors
     /// [`Error::Checkpoint`] for a damaged, foreign, newer or mismatched file. All of it is
@@ -84,7 +118,20 @@ impl<A: Algorithm> Optimizer<A> {
     /// reading, `step` and `save` return [`Error::PartlyLoaded`] until a load succeeds.
     pub fn load(&mut self, stream: &Stream, path: impl AsRef<Path>) -> Result<()> {
         self.plan.in_sequence(stream, "loading", |queue| queue.synchronize())?;
-        let mut reader = Reader::open(path.as_ref(), FORMAT)?;
+        let checked = self.check_file(path.as_ref()).map(|file| {
+            let checksum = Fingerprint::of("the checkpoint that it loads", file.reader.checksum());
+            (file, vec![checksum])
+        });
+        let file = self.agree(stream, "load", checked)?;
+        self.partly_loaded = true;
+        let restored = self.restore(stream, file);
+        self.agree(stream, "load", restored.map(|()| ((), vec![])))?;
+        self.partly_loaded = false;
+        Ok(())
+    }
+
+    fn check_file(&self, path: &Path) -> Result<Checked<A>> {
+        let reader = Reader::open(path, FORMAT)?;
         let record = self.read_record(&reader)?;
         let settings = self.matching_settings(&reader, &record)?;
         let max_norm =
@@ -94,13 +141,15 @@ impl<A: Algorithm> Optimizer<A> {
             .map(|scaler| scaler.to_scaler())
             .transpose()
             .map_err(|error| reader.damaged(error))?;
-        let placeholders = vec![0; self.params.len()];
-        reader.check(&self.contents(&placeholders))?;
+        reader.check(&self.contents(&vec![0; self.params.len()]))?;
         let counts = self.plan.names().iter().map(|name| reader.count(&key(name, "step")));
         let counts = counts.collect::<Result<Vec<_>>>()?;
+        Ok(Checked { reader, record, settings, max_norm, scaler, counts })
+    }
 
-        self.partly_loaded = true;
-        reader.restore(stream, &self.contents(&placeholders))?;
+    fn restore(&mut self, stream: &Stream, file: Checked<A>) -> Result<()> {
+        let Checked { mut reader, record, settings, max_norm, scaler, counts } = file;
+        reader.restore(stream, &self.contents(&counts))?;
         self.change_groups(stream, |index, _| settings[index])?;
         let (applied, skipped) = (record.applied_steps, record.skipped_steps);
         let progress = Progress { applied, skipped, max_norm, ..Progress::default() };
@@ -114,7 +163,6 @@ impl<A: Algorithm> Optimizer<A> {
         }
         self.mailbox.reset(applied, skipped, self.scaler.status(stream)?.scale);
         self.max_norm = record.max_grad_norm;
-        self.partly_loaded = false;
         Ok(())
     }
 
@@ -128,7 +176,13 @@ impl<A: Algorithm> Optimizer<A> {
         for (index, (name, &count)) in self.plan.names().iter().zip(counts).enumerate() {
             contents.insert(key(name, "step"), Item::Count(count));
             for (state, view) in self.storage.states(index) {
-                contents.insert(key(name, state.name()), Item::Values(view));
+                let values = Values {
+                    dtype: Dtype::F32,
+                    len: if state == State::RunningNorm { 1 } else { self.params[index].len },
+                    bytes: self.other_owner(index).is_none().then(|| view.region.as_bytes()),
+                    owner: self.owner(index),
+                };
+                contents.insert(key(name, state.name()), Item::Values(values));
             }
         }
         contents

@@ -4,16 +4,28 @@ use std::ops::Range;
 
 use fusedstep_kernels::abi::{Operand, Ptr};
 
-use crate::memory::{Arena, Array};
-use crate::{DType, Result, State, Stream, View};
+use crate::memory::{Arena, Array, Owner, Region};
+use crate::{DType, Device, Result, State, Stream, View};
 
-/// What is known of a parameter besides its name and length.
+/// What is known of a parameter besides its name.
 #[derive(Clone, Copy)]
 pub struct Param {
     pub group: usize,
     pub dtype: DType,
+    pub len: usize,
     /// Its address and format. A step must bring the same, or the list is out of order.
     pub operand: Operand,
+}
+
+impl Param {
+    /// Its memory.
+    ///
+    /// # Safety
+    /// It is live at its registered address on `device`, for as long as the view is used.
+    pub unsafe fn bytes<'a>(&self, device: &'a Device) -> View<'a, u8> {
+        let Self { dtype, len, operand, .. } = *self;
+        Region { address: operand.address(), len, dtype, owner: Owner::Foreign(device) }.as_bytes()
+    }
 }
 
 /// The state of all parameters, zeroed at first.

@@ -3,15 +3,16 @@
 use std::mem::offset_of;
 
 use fusedstep_kernels::abi::{
-    Clip, DecideArgs, Flag, Groups, Operand, Progress, Scalar, StepCount,
+    Clip, DecideArgs, Flag, Groups, Operand, Progress, Ptr, Scalar, Scaler, StepCount,
 };
 use fusedstep_kernels::list;
 use fusedstep_kernels::rules::norm::NormKind;
 
+use super::ranks::{Ranks, SumNorms};
 use super::{Optimizer, Param, Scaling};
 use crate::algorithm::pipeline::Controls;
 use crate::ops::scale_args;
-use crate::plan::{Access, Call, Slot, Types};
+use crate::plan::{Access, Call, Launcher, Slot, Types};
 use crate::{Algorithm, DType, Error, Result, State, Stream, TensorMut, TensorRef};
 
 /// One parameter and its gradient, for [`Optimizer::step`].
@@ -52,20 +53,28 @@ impl<A: Algorithm> Optimizer<A> {
         if self.partly_loaded {
             return Err(Error::PartlyLoaded);
         }
-        let mut call = self.plan.call(stream)?;
-        call.each(updates, |call, Update { param, grad }| {
-            if check_param(call, &self.params, param.0)? != self.params[call.index()].operand
-                && !param.0.is_empty()
-            {
-                return Err(Error::ParameterMoved { tensor: call.describe("param") });
-            }
-            let grad = grad
-                .map(|grad| call.check("grad", grad, Types::UpToF32, Access::Read))
-                .transpose()?;
-            call.set(Slot::GRAD, grad.unwrap_or(Operand::ABSENT));
-            Ok(())
-        })?;
+        let (launches, params) = (self.launches(stream), &self.params);
+        let (Some(Ranks { plan, exchange }), Some(peers)) = (&mut self.ranks, &self.peers) else {
+            let call = check_updates(self.plan.call(stream)?, params, updates)?;
+            // SAFETY: the gradients were just set, and the parameters found at their addresses.
+            return call.finish(|launcher| unsafe { launches.queue(launcher, None) });
+        };
 
+        stream.retain(&peers.communicator);
+        let ranks = &**peers.communicator;
+        // SAFETY: `given` has the caller's gradients and, since it was built, the averages as its
+        // outputs. Those are the gradients of `own`. The parameters were found at their addresses,
+        // and are borrowed for writing.
+        check_updates(plan.call(stream)?, params, updates)?.finish(|given| unsafe {
+            exchange.average_grads(ranks, given)?;
+            let sum_norms = |own: &Launcher<'_>| exchange.sum_norms(ranks, given, own);
+            self.plan.call(stream)?.finish(|own| launches.queue(own, Some(&sum_norms)))?;
+            exchange.gather_params(ranks, stream, |index| params[index].bytes(stream.device()))
+        })
+    }
+
+    /// The addresses that steer a step. `stream`'s graph, if it has one, now keeps them alive.
+    fn launches(&self, stream: &Stream) -> Launches<A> {
         self.storage.retain(stream);
         let progress = self.progress.ptr(stream);
         let field = |offset| progress.field::<f32>(offset);
@@ -74,6 +83,7 @@ impl<A: Algorithm> Optimizer<A> {
                 groups: self.group_table.ptr(stream),
                 group_of: self.group_of.ptr(stream),
             },
+            votes: self.ranks.as_ref().map(|ranks| ranks.exchange.votes(stream)),
             count: StepCount::Counters(self.storage.counters.ptr(stream)),
             lr: None,
             decay_rates: None,
@@ -88,31 +98,14 @@ impl<A: Algorithm> Optimizer<A> {
             skip: Flag::default(),
             overflow: Flag::default(),
         };
-        call.finish(|launcher| {
-            let tensor_norms = controls.running_norms.is_some();
-            let inv_scale = Scalar::Device(self.scaler.inv_scale_ptr(stream));
-            let decide = DecideArgs {
-                squares: launcher.partials()[0],
-                count: launcher.chunk_count(),
-                scaler: self.scaler.ptr(stream),
-                update_scaler: self.scaling != Scaling::Shared,
-                progress,
-                mailbox: self.mailbox.ptr(stream),
-            };
-            // SAFETY: the gradients were set above, without `f64`. `bind_params` set the other
-            // columns, to our state and to the parameters that were just found at the same
-            // addresses. Every other address is ours, and each launch reads what those before wrote.
-            unsafe {
-                launcher.norm_partials(Slot::GRAD, inv_scale, Flag::default(), tensor_norms)?;
-                stream.launch(&list::control::decide, 1, decide)?;
-                if tensor_norms {
-                    let [l2, max] =
-                        [NormKind::L2, NormKind::Max].map(|kind| launcher.norm_job(kind));
-                    launcher.combine(l2, Some(max), 1, Flag::default())?;
-                }
-                A::KERNELS.launch(launcher, controls)
-            }
-        })
+        Launches {
+            controls,
+            inv_scale: Scalar::Device(self.scaler.inv_scale_ptr(stream)),
+            scaler: self.scaler.ptr(stream),
+            update_scaler: self.scaling != Scaling::Shared,
+            progress,
+            mailbox: self.mailbox.ptr(stream),
+        }
     }
 
     /// Takes the parameters again, after you have changed their values and perhaps moved them.
@@ -142,7 +135,7 @@ impl<A: Algorithm> Optimizer<A> {
         self.bind_params(stream, params, Masters::Keep)
     }
 
-    /// Sets every column but the gradients'. The stream is not capturing.
+    /// Sets every column but the caller's gradients'. The stream is not capturing.
     fn bind_params<'t>(
         &mut self,
         stream: &Stream,
@@ -152,7 +145,8 @@ impl<A: Algorithm> Optimizer<A> {
         // Checked in full first, because the table must not change unless the call succeeds.
         let params: Vec<TensorRef<'t>> =
             params.into_iter().take(self.params.len() + 1).map(Into::into).collect();
-        let mut call = self.plan.call(stream)?;
+        let whole = self.ranks.as_mut().map_or(&mut self.plan, |ranks| &mut ranks.plan);
+        let mut call = whole.call(stream)?;
         call.distrust_borrows();
         let mut operands = Vec::new();
         call.each(&params, |call, &param| {
@@ -160,6 +154,7 @@ impl<A: Algorithm> Optimizer<A> {
         })?;
         call.check_overlap()?;
 
+        let mut call = self.plan.call(stream)?;
         call.each(operands, |call, operand| {
             let index = call.index();
             let master = self.storage.operand(index, State::MasterWeights);
@@ -169,6 +164,9 @@ impl<A: Algorithm> Optimizer<A> {
             call.set(Slot::COPY, copy);
             for (&state, slot) in A::STATES.iter().zip(Slot::STATE) {
                 call.set(slot, self.storage.operand(index, state));
+            }
+            if let Some(ranks) = &self.ranks {
+                call.set(Slot::GRAD, ranks.exchange.average(index));
             }
             self.params[index].operand = operand;
             Ok(())
@@ -185,6 +183,77 @@ impl<A: Algorithm> Optimizer<A> {
         })?;
         stream.synchronize()
     }
+}
+
+/// What a step's kernels need besides the tensors.
+struct Launches<A: Algorithm> {
+    controls: Controls<A::Rule>,
+    /// The scaler's, before this step moves it.
+    inv_scale: Scalar,
+    scaler: Ptr<Scaler>,
+    update_scaler: bool,
+    progress: Ptr<Progress>,
+    mailbox: Ptr<u64>,
+}
+
+impl<A: Algorithm> Launches<A> {
+    /// Queues the norm, the decision and the update.
+    ///
+    /// # Safety
+    /// `launcher` is of the optimizer's own plan. The gradients' column is set, without `f64`, and
+    /// the parameters are live at their registered addresses and borrowed for writing.
+    unsafe fn queue(self, launcher: &Launcher<'_>, sum_norms: Option<SumNorms<'_>>) -> Result<()> {
+        let Self { controls, inv_scale, scaler, update_scaler, progress, mailbox } = self;
+        let tensor_norms = controls.running_norms.is_some();
+        // SAFETY: the caller's conditions, and `bind_params` set the other columns. Every other
+        // address is the optimizer's, and each launch reads what those before wrote.
+        unsafe {
+            launcher.norm_partials(Slot::GRAD, inv_scale, Flag::default(), tensor_norms)?;
+            let (squares, count) = match sum_norms {
+                Some(sum_norms) => (sum_norms(launcher)?, 1),
+                None => (launcher.partials()[0], launcher.chunk_count()),
+            };
+            let decide = DecideArgs { squares, count, scaler, update_scaler, progress, mailbox };
+            launcher.stream.launch(&list::control::decide, 1, decide)?;
+            if tensor_norms {
+                let [l2, max] = [NormKind::L2, NormKind::Max].map(|kind| launcher.norm_job(kind));
+                launcher.combine(l2, Some(max), 1, Flag::default())?;
+            }
+            A::KERNELS.launch(launcher, controls)
+        }
+    }
+}
+
+/// Checks that the parameters are the registered ones, and sets the gradients' column.
+#[inline(always)]
+fn check_updates<'c, 't>(
+    mut call: Call<'c>,
+    registered: &[Param],
+    updates: impl IntoIterator<Item = Update<'t>>,
+) -> Result<Call<'c>> {
+    call.each(updates, |call, Update { param, grad }| {
+        check_unmoved(call, registered, param.0)?;
+        let grad =
+            grad.map(|grad| call.check("grad", grad, Types::UpToF32, Access::Read)).transpose()?;
+        call.set(Slot::GRAD, grad.unwrap_or(Operand::ABSENT));
+        Ok(())
+    })?;
+    Ok(call)
+}
+
+/// [`check_param`], and its address too.
+#[inline(always)]
+pub(super) fn check_unmoved(
+    call: &mut Call<'_>,
+    registered: &[Param],
+    param: TensorRef<'_>,
+) -> Result<()> {
+    if check_param(call, registered, param)? != registered[call.index()].operand
+        && !param.is_empty()
+    {
+        return Err(Error::ParameterMoved { tensor: call.describe("param") });
+    }
+    Ok(())
 }
 
 /// What becomes of the master weights when the parameters are taken again.

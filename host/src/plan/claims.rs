@@ -79,12 +79,12 @@ impl Claims {
         len: usize,
         access: Access,
     ) -> Result<Ptr<T>> {
-        if region.device() != stream.device() || region.len != len {
+        if !region.suits(stream) || region.len != len {
             return Err(misfit(stream, (label, names), region, len));
         }
         match region.owner {
             Owner::Library(allocation) => stream.retain(allocation),
-            Owner::Foreign(_) => self.unproven = true,
+            Owner::Foreign(_) | Owner::Lent(_) => self.unproven = true,
         }
         if len != 0 {
             let claims = if access == Access::Write { &mut self.writes } else { &mut self.reads };
@@ -163,8 +163,8 @@ fn misfit(
     len: usize,
 ) -> Error {
     let tensor = label.describe(names).to_string();
-    let device = region.device().require_same(stream.device(), &tensor);
-    device.err().unwrap_or(Error::LengthMismatch { tensor, found: region.len, expected: len })
+    let place = region.require_suits(stream, &tensor);
+    place.err().unwrap_or(Error::LengthMismatch { tensor, found: region.len, expected: len })
 }
 
 fn overlap(a: (u64, u64), b: (u64, u64)) -> bool {

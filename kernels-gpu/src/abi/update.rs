@@ -55,6 +55,8 @@ pub struct PrepareArgs<Settings> {
     pub tensors: u32,
     /// A tensor without a gradient is left out.
     pub grad: Column,
+    /// For each tensor, the ranks that had a gradient. One that none had is left out too.
+    pub votes: Option<Ptr<f32>>,
     pub groups: Groups<Settings>,
     pub count: StepCount,
     /// Replaces every group's learning rate.

@@ -8,6 +8,7 @@ pub mod lamb;
 pub mod linear;
 pub mod norm;
 pub mod prepare;
+pub mod ranks;
 pub mod tuning;
 pub mod update;
 pub mod weight_norm;

@@ -70,6 +70,16 @@ pub unsafe fn write_partials<const COUNT: usize>(
 /// Every thread makes this call, once, and `partials[range]` is live.
 #[inline(always)]
 pub unsafe fn finish_in_block(kind: NormKind, partials: Ptr<f32>, range: Range<u32>) -> f32 {
+    // SAFETY: the caller's conditions.
+    kind.finish(unsafe { merge_in_block(kind, partials, range) })
+}
+
+/// Like [`finish_in_block`], but gives a partial result.
+///
+/// # Safety
+/// As for that.
+#[inline(always)]
+pub unsafe fn merge_in_block(kind: NormKind, partials: Ptr<f32>, range: Range<u32>) -> f32 {
     let (threads, merge) = (WIDE_BLOCK.threads, |a, b| kind.merge(a, b));
     // SAFETY: the caller's conditions.
     unsafe {
@@ -80,7 +90,7 @@ pub unsafe fn finish_in_block(kind: NormKind, partials: Ptr<f32>, range: Range<u
             threads,
             merge,
         );
-        kind.finish(reduce::block([share], threads, |_, a, b| merge(a, b))[0])
+        reduce::block([share], threads, |_, a, b| merge(a, b))[0]
     }
 }
 

@@ -51,7 +51,9 @@ pub unsafe fn prepare<Step: Prepare>(args: &PrepareArgs<Step::Settings>) {
             StepCount::Counters(counters) => counters.read(tensor).saturating_add(1),
         };
         let (clip, norm_is_finite) = args.clip.factor();
-        let wanted = args.grad.read(tensor).is_present() && !args.skip.is_raised();
+        let has_grad = args.grad.read(tensor).is_present()
+            && args.votes.is_none_or(|votes| votes.read(tensor) > 0.0);
+        let wanted = has_grad && !args.skip.is_raised();
         let active = wanted && norm_is_finite && step >= 1;
 
         let mut history = History { step, grad_norm: 0.0, running_norm: 0.0 };

@@ -12,12 +12,12 @@ use super::driver::{self, ForeignStream, Handle, is_busy, ok};
 use crate::support::*;
 
 /// Holds up a stream until it is dropped. Drop it before any buffer, since freeing waits.
-struct Gate {
+pub struct Gate {
     _open: Sender<()>,
 }
 
 impl Gate {
-    fn close(stream: &Stream) -> Self {
+    pub fn close(stream: &Stream) -> Self {
         unsafe extern "C" fn wait(receiver: Handle) {
             // SAFETY: this is the box from below, and the driver calls once.
             let receiver = unsafe { Box::from_raw(receiver.cast::<Receiver<()>>()) };

@@ -2,9 +2,13 @@
 
 mod allocation;
 mod context;
+mod cudarc;
 mod driver;
 mod foreign;
 mod held_back;
+#[cfg(feature = "nccl")]
+mod nccl;
+mod raw;
 
 use std::any::type_name_of_val;
 use std::env;

@@ -23,7 +23,7 @@ pub(crate) use self::compare::assert_refused;
 pub use self::compare::{assert_close, assert_close_at, assert_same_bits, refusal};
 pub use self::guarded::{Guarded, Placement};
 pub use self::list::{Shapes, assert_list_close, assert_unchanged, plan_for, read_all, tensors};
-pub use self::model::{EVERY_STATE, Model, group_of, read_state};
+pub use self::model::{EVERY_STATE, Model, Options, group_of, read_state};
 pub use self::parameter::{Parameter, assert_same_parameters, state_type};
 pub use self::property::{COMPUTED_IN_F32, for_all, shapes, shapes_or_f64, staggered};
 pub use self::values::Values;

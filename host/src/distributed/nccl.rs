@@ -1,0 +1,225 @@
+//! Collectives between GPUs. cudarc's own `Comm` is tied to one stream and one thread, so this
+//! uses the layer beneath it.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::{fmt, panic, ptr, thread};
+
+use cudarc::driver::CudaContext;
+use cudarc::driver::result::ctx;
+use cudarc::nccl::result::{self as nccl, NcclError};
+use cudarc::nccl::sys::{self, ncclDataType_t as Type, ncclRedOp_t::ncclSum};
+
+use super::{Communicator, check_rank};
+use crate::cudarc_stream::driver_error;
+use crate::memory::{Owner, Region};
+use crate::{Device, Error, Result, Stream, ViewMut, settings};
+
+/// What the ranks of one [`Nccl`] group find each other by. One rank makes it, and you carry its
+/// bytes to the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NcclId(pub [u8; 128]);
+
+impl NcclId {
+    /// A new group's id. The calling process starts listening for its ranks.
+    ///
+    /// # Errors
+    /// [`Error::Nccl`], also if there is no `libnccl.so` to load.
+    pub fn new() -> Result<Self> {
+        load()?;
+        let id = nccl::get_uniqueid().map_err(failed("ncclGetUniqueId"))?;
+        Ok(Self(bytemuck::cast(id.internal)))
+    }
+}
+
+/// A [`Communicator`] on NVIDIA's NCCL, with a GPU for each rank. Its calls do not wait, and a
+/// [`Graph`](crate::Graph) can hold them. Clones are handles to the same rank.
+///
+/// ```no_run
+/// use fusedstep::Device;
+/// use fusedstep::distributed::{Nccl, NcclId};
+///
+/// let id = NcclId::new()?;
+/// std::thread::scope(|threads| {
+///     for rank in 0..2 {
+///         threads.spawn(move || {
+///             let ranks = Nccl::join(&Device::cuda(rank as u32)?, id, rank, 2)?;
+///             // Build an optimizer with `.sharded(ranks)`, and train.
+///             fusedstep::Result::<()>::Ok(())
+///         });
+///     }
+/// });
+/// # Ok::<(), fusedstep::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Nccl(Arc<Member>);
+
+struct Member {
+    /// NCCL allows one thread at a time.
+    handle: Mutex<Handle>,
+    context: Arc<CudaContext>,
+    device: Device,
+    rank: usize,
+    size: usize,
+}
+
+struct Handle(sys::ncclComm_t);
+
+// SAFETY: any thread may use a communicator, as long as no other is.
+unsafe impl Send for Handle {}
+
+impl Nccl {
+    /// Joins the group `id` as `rank` of `size`, and waits for all the others to join.
+    ///
+    /// # Errors
+    /// [`Error::Nccl`], also if there is no `libnccl.so` to load or two ranks share a GPU.
+    pub fn join(device: &Device, id: NcclId, rank: usize, size: usize) -> Result<Self> {
+        settings::require("size", size, c_int::try_from(size).is_ok(), "less than 2³¹")?;
+        check_rank("rank", rank, size)?;
+        let ordinal = device.ordinal().ok_or_else(|| Error::Nccl {
+            call: "ncclCommInitRank",
+            detail: format!("{device} is not a GPU; use `InProcess`"),
+        })?;
+        load()?;
+        let _restore = CallersContext::save()?;
+        // This makes the context current, which is how NCCL learns the GPU.
+        let context =
+            CudaContext::new(ordinal).map_err(driver_error("cuDevicePrimaryCtxRetain"))?;
+        let (mut handle, id) =
+            (ptr::null_mut(), sys::ncclUniqueId { internal: bytemuck::cast(id.0) });
+        // SAFETY: `handle` can be written, and the numbers are in range.
+        unsafe { nccl::comm_init_rank(&mut handle, size as c_int, id, rank as c_int) }
+            .map_err(failed("ncclCommInitRank"))?;
+        let handle = Mutex::new(Handle(handle));
+        Ok(Self(Arc::new(Member { handle, context, device: device.clone(), rank, size })))
+    }
+
+    /// Calls `queue` with NCCL's names for the communicator and for `stream`.
+    fn on(
+        &self,
+        stream: &Stream,
+        queue: impl FnOnce(sys::ncclComm_t, sys::cudaStream_t) -> Result<()>,
+    ) -> Result<()> {
+        self.0.device.require_same(stream.device(), "the communicator")?;
+        let raw = stream.queue()?.raw().0;
+        stream.retain(&self.0);
+        let _restore = CallersContext::save()?;
+        self.0.context.bind_to_thread().map_err(driver_error("cuCtxSetCurrent"))?;
+        queue(self.0.handle.lock().unwrap_or_else(PoisonError::into_inner).0, raw.cast())
+    }
+}
+
+impl Communicator for Nccl {
+    fn rank(&self) -> usize {
+        self.0.rank
+    }
+
+    fn size(&self) -> usize {
+        self.0.size
+    }
+
+    fn sum(&self, stream: &Stream, values: ViewMut<'_, f32>, root: Option<usize>) -> Result<()> {
+        check_rank("root", root.unwrap_or(0), self.0.size)?;
+        let (data, len) = (address(stream, values.region())?, values.len());
+        // SAFETY: the view is `len` elements on this GPU, borrowed for writing.
+        self.on(stream, |group, raw| unsafe {
+            match root {
+                None => nccl::all_reduce(data, data, len, Type::ncclFloat32, ncclSum, group, raw)
+                    .map_err(failed("ncclAllReduce")),
+                Some(root) => {
+                    let root = root as c_int;
+                    nccl::reduce(data, data, len, Type::ncclFloat32, ncclSum, root, group, raw)
+                        .map_err(failed("ncclReduce"))
+                }
+            }
+            .map(drop)
+        })
+    }
+
+    fn broadcast(
+        &self,
+        stream: &Stream,
+        mut views: &mut dyn Iterator<Item = (usize, ViewMut<'_, u8>)>,
+    ) -> Result<()> {
+        self.on(stream, |group, raw| {
+            // In a group, NCCL merges the calls into a few launches.
+            nccl::group_start().map_err(failed("ncclGroupStart"))?;
+            let queued = (&mut views).try_for_each(|(root, bytes)| {
+                let root = check_rank("root", root, self.0.size)? as c_int;
+                let data = address(stream, bytes.region())?;
+                // SAFETY: the view is that many bytes on this GPU, borrowed beyond the group's end.
+                unsafe {
+                    nccl::broadcast(data, data, bytes.len(), Type::ncclUint8, root, group, raw)
+                }
+                .map(drop)
+                .map_err(failed("ncclBroadcast"))
+            });
+            let ended = nccl::group_end().map(drop).map_err(failed("ncclGroupEnd"));
+            queued.and(ended)
+        })
+    }
+}
+
+impl fmt::Debug for Nccl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Nccl(rank {} of {} on {})", self.0.rank, self.0.size, self.0.device)
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        let _restore = CallersContext::save();
+        let _ = self.context.bind_to_thread();
+        let handle = self.handle.get_mut().unwrap_or_else(PoisonError::into_inner).0;
+        // SAFETY: the handle is ours, and every graph that used it has gone. Destroying lets queued
+        // work finish, which after a panic the other ranks may never join.
+        let _ = unsafe {
+            if thread::panicking() { nccl::comm_abort(handle) } else { nccl::comm_destroy(handle) }
+        };
+    }
+}
+
+/// Makes the thread's current context current again when it is dropped.
+struct CallersContext(cudarc::driver::sys::CUcontext);
+
+impl CallersContext {
+    fn save() -> Result<Self> {
+        let current = ctx::get_current().map_err(driver_error("cuCtxGetCurrent"))?;
+        Ok(Self(current.unwrap_or(ptr::null_mut())))
+    }
+}
+
+impl Drop for CallersContext {
+    fn drop(&mut self) {
+        // SAFETY: puts back what the caller had: a context of theirs, or none.
+        let _ = unsafe { ctx::set_current(self.0) };
+    }
+}
+
+/// Checks `region` for work on `stream`, whose graph, if it has one, now keeps it alive.
+fn address(stream: &Stream, region: Region<'_>) -> Result<*mut c_void> {
+    region.require_suits(stream, "the view")?;
+    if let Owner::Library(allocation) = region.owner {
+        stream.retain(allocation);
+    }
+    Ok(region.address as *mut c_void)
+}
+
+/// cudarc panics if it cannot load a library, and has no way to ask first that suits every kind
+/// of linking.
+fn load() -> Result<()> {
+    panic::catch_unwind(nccl::get_nccl_version).map(drop).map_err(|_| Error::Nccl {
+        call: "loading NCCL",
+        detail: "there is no `libnccl.so` on the library path; if you have only `libnccl.so.2`, \
+                 link to it under that name from a folder in LD_LIBRARY_PATH"
+            .into(),
+    })
+}
+
+fn failed(call: &'static str) -> impl Fn(NcclError) -> Error {
+    move |NcclError(code)| {
+        // SAFETY: NCCL gives a static C string for every code.
+        let text = unsafe { CStr::from_ptr(sys::ncclGetErrorString(code)) }.to_string_lossy();
+        Error::Nccl { call, detail: format!("{code:?}, {text}") }
+    }
+}

@@ -1,0 +1,58 @@
+//! Which rank updates which tensors.
+
+use std::ops::Range;
+
+/// How ranks divide an optimizer's work.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    DataParallel,
+    Sharded,
+}
+
+/// Neighbouring tensors whose gradients are summed in one call.
+pub struct Share {
+    pub tensors: Range<usize>,
+    /// The rank that updates them, unless all do.
+    pub owner: Option<usize>,
+}
+
+/// Every tensor's share, in order, as one rank sees them.
+pub struct Shares {
+    pub list: Vec<Share>,
+    rank: usize,
+}
+
+impl Shares {
+    /// Sharding lays the tensors end to end and cuts the line into `size` equal parts. A tensor
+    /// goes whole to the part that holds its middle, so its norms need no other rank.
+    pub fn new(mode: Mode, lengths: &[usize], rank: usize, size: usize) -> Self {
+        let total = lengths.iter().map(|&len| len as u128).sum::<u128>().max(1);
+        let (mut list, mut start) = (Vec::<Share>::new(), 0);
+        for (index, &len) in lengths.iter().enumerate() {
+            let part = (start + len as u128 / 2) * size as u128 / total;
+            let owner = (mode == Mode::Sharded).then_some((part as usize).min(size - 1));
+            match list.last_mut().filter(|share| share.owner == owner) {
+                Some(share) => share.tensors.end += 1,
+                None => list.push(Share { tensors: index..index + 1, owner }),
+            }
+            start += len as u128;
+        }
+        Self { list, rank }
+    }
+
+    /// The one rank that keeps a tensor's state, unless all do.
+    pub fn owner(&self, tensor: usize) -> Option<usize> {
+        self.list[self.list.partition_point(|share| share.tensors.end <= tensor)].owner
+    }
+
+    /// Sets the lengths of other ranks' tensors to 0.
+    pub fn keep_ours(&self, lengths: &mut [usize]) {
+        let theirs = self.list.iter().filter(|share| !self.is_ours(share.owner));
+        theirs.for_each(|share| lengths[share.tensors.clone()].fill(0));
+    }
+
+    /// Whether this rank keeps what `owner` does.
+    pub fn is_ours(&self, owner: Option<usize>) -> bool {
+        owner.is_none_or(|owner| owner == self.rank)
+    }
+}
