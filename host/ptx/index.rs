@@ -7,6 +7,8 @@
     ("axpby", include_str!("axpby.ptx")),
     ("both_norms", include_str!("both_norms.ptx")),
     ("control", include_str!("control.ptx")),
+    ("cross_entropy", include_str!("cross_entropy.ptx")),
+    ("cross_entropy_f64", include_str!("cross_entropy_f64.ptx")),
     ("l2_norm", include_str!("l2_norm.ptx")),
     ("lamb", include_str!("lamb.ptx")),
     ("lamb_stages", include_str!("lamb_stages.ptx")),

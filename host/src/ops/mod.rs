@@ -25,6 +25,7 @@
 
 mod axpby;
 mod clip;
+mod cross_entropy;
 mod lamb_stages;
 mod norm;
 mod scalar;
@@ -36,6 +37,7 @@ mod zero;
 pub use axpby::{Axpby, AxpbyTensors, Checked};
 pub(crate) use clip::CLIP_EPSILON;
 pub use clip::ClipGradNorm;
+pub use cross_entropy::{CrossEntropy, CrossEntropyTensors};
 pub use lamb_stages::{LambStage1, LambStage1Tensors, LambStage2, LambStage2Tensors};
 pub use norm::Norm;
 pub use scalar::{Scalar, StepNumber};

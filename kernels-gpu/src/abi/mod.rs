@@ -16,6 +16,7 @@
 //!    output may be exactly one of the same tensor's inputs.
 
 mod control;
+mod cross_entropy;
 mod linear;
 mod norm;
 mod pointer;
@@ -25,6 +26,7 @@ mod update;
 mod weight_norm;
 
 pub use control::*;
+pub use cross_entropy::*;
 pub use linear::*;
 pub use norm::*;
 pub use pointer::*;

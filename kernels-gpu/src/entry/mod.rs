@@ -4,6 +4,7 @@
 //! safety condition of every kernel here.
 
 pub mod control;
+pub mod cross_entropy;
 pub mod lamb;
 pub mod linear;
 pub mod norm;

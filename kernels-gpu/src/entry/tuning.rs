@@ -39,6 +39,8 @@ const _: () = {
 
 /// For combining partial results, which one block does alone.
 pub const WIDE_BLOCK: Bounds = plain(1024);
+/// For the cross-entropy's rows, whose launch chooses a block of up to this size.
+pub const LOSS_ROWS: Bounds = plain(crate::abi::MAX_LOSS_TEAM);
 /// For a thread a tensor.
 pub const PER_TENSOR: Bounds = plain(64);
 /// For scalar work.

@@ -5,12 +5,14 @@
 
 pub mod adagrad;
 pub mod adam;
+pub mod cross_entropy;
 pub mod lamb;
 pub mod loss_scale;
 pub mod norm;
 pub mod novograd;
 mod real;
 pub mod sgd;
+pub mod special;
 pub mod weight_norm;
 
 pub use real::{Bf16, F16, Real, Stored};

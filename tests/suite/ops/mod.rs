@@ -2,6 +2,7 @@
 
 mod axpby;
 mod clip;
+mod cross_entropy;
 mod lamb_stages;
 mod missing;
 mod norm;

@@ -1,0 +1,156 @@
+//! A classifier's loss, and the start of its backward pass.
+
+use std::cell::RefCell;
+
+use fusedstep_kernels::abi::{
+    self, CrossEntropyArgs, Format, MAX_LOSS_EXTENT, MeanLossArgs, Operand, Ptr,
+};
+use fusedstep_kernels::list::{cross_entropy, cross_entropy_f64};
+
+use super::Scalar;
+use crate::plan::{Access, Claims};
+use crate::{DType, Error, Result, Stream, TensorMut, TensorRef, View, settings};
+
+/// The tensors of a [`CrossEntropy`]. Losses are `f32`, or `f64` if the logits are.
+#[derive(Debug)]
+pub struct CrossEntropyTensors<'a> {
+    /// Batch × classes, row-major, of any floating-point type.
+    pub logits: TensorRef<'a>,
+    /// Each row's class, from 0. Their number is the batch.
+    pub labels: View<'a, i32>,
+    /// Receives each row's loss.
+    pub row_losses: TensorMut<'a>,
+    /// One element, which receives the mean of those, or 0 if there are none.
+    pub loss: TensorMut<'a>,
+}
+
+/// Softmax and cross-entropy together, averaged over the batch, as in `torch.nn.CrossEntropyLoss()`.
+///
+/// ```text
+/// row loss = −ln softmax(z)[label]
+/// grad = (softmax(z) − onehot(label))·loss_scale / batch
+/// ```
+///
+/// It needs no [`Plan`](crate::Plan). A logit of −∞ masks its class. A label out of range, or a
+/// logit that is NaN or +∞, makes the loss and that row's gradient NaN, so an optimizer skips the
+/// step. That goes for PyTorch's −100 too: no label is ignored.
+///
+/// ```
+/// use fusedstep::ops::{CrossEntropy, CrossEntropyTensors};
+/// use fusedstep::{Buffer, Device, Stream};
+///
+/// let stream = Stream::new(&Device::emulator())?;
+/// let logits = Buffer::from_slice(&stream, &[3.0_f32, 3.0])?;
+/// let labels = Buffer::from_slice(&stream, &[1])?;
+/// let zeros = |len| Buffer::<f32>::zeroed(&stream, len);
+/// let (mut row_losses, mut loss, mut grad) = (zeros(1)?, zeros(1)?, zeros(2)?);
+///
+/// let tensors = CrossEntropyTensors {
+///     logits: (&logits).into(),
+///     labels: labels.view(),
+///     row_losses: (&mut row_losses).into(),
+///     loss: (&mut loss).into(),
+/// };
+/// CrossEntropy::new(2).grad(&mut grad).loss_scale(8.0).run(&stream, tensors)?;
+/// assert_eq!(loss.to_vec(&stream)?, [std::f32::consts::LN_2]);
+/// assert_eq!(grad.to_vec(&stream)?, [4.0, -4.0]);
+/// # Ok::<(), fusedstep::Error>(())
+/// ```
+#[derive(Debug)]
+#[must_use = "an operation does nothing until it is run"]
+pub struct CrossEntropy<'a> {
+    classes: usize,
+    grad: Option<TensorMut<'a>>,
+    loss_scale: Scalar<'a>,
+}
+
+thread_local! {
+    /// Kept between calls, so that only a thread's first allocates.
+    static CLAIMS: RefCell<Claims> = RefCell::new(Claims::with_capacity(3));
+}
+
+impl<'a> CrossEntropy<'a> {
+    /// For rows of 1 to 2³⁰ logits. Without a [`grad`](Self::grad), it only finds the losses.
+    pub fn new(classes: usize) -> Self {
+        Self { classes, grad: None, loss_scale: Scalar::Host(1.0) }
+    }
+
+    /// Also writes the mean's gradient to `grad`, which has the type and length of the logits.
+    pub fn grad(self, grad: impl Into<TensorMut<'a>>) -> Self {
+        Self { grad: Some(grad.into()), ..self }
+    }
+
+    /// Multiplies the gradient before it is rounded, and leaves the losses unscaled. Pass
+    /// [`Optimizer::loss_scale`](crate::Optimizer::loss_scale), or a positive number.
+    pub fn loss_scale(self, scale: impl Into<Scalar<'a>>) -> Self {
+        Self { loss_scale: scale.into(), ..self }
+    }
+
+    /// Queues the operation, for up to 2³⁰ rows.
+    pub fn run(self, stream: &Stream, tensors: CrossEntropyTensors<'_>) -> Result<()> {
+        let (rows, mean) = CLAIMS.with_borrow_mut(|claims| self.bind(stream, claims, tensors))?;
+        let (rows_kernel, mean_kernel) = match rows.logits.format() {
+            Format::F32 => (&cross_entropy::rows_f32, &cross_entropy::mean),
+            Format::F16 => (&cross_entropy::rows_f16, &cross_entropy::mean),
+            Format::Bf16 => (&cross_entropy::rows_bf16, &cross_entropy::mean),
+            Format::F64 => (&cross_entropy_f64::rows, &cross_entropy_f64::mean),
+        };
+        // SAFETY: `bind` checked each tensor's type and length, and found them apart.
+        unsafe {
+            stream.launch_grid(rows_kernel, rows.grid(), rows)?;
+            stream.launch(mean_kernel, 1, mean)
+        }
+    }
+
+    fn bind(
+        self,
+        stream: &Stream,
+        claims: &mut Claims,
+        CrossEntropyTensors { logits, labels, row_losses, loss }: CrossEntropyTensors<'_>,
+    ) -> Result<(CrossEntropyArgs, MeanLossArgs)> {
+        let (classes, batch, limit) = (self.classes, labels.len(), MAX_LOSS_EXTENT as usize);
+        let in_range = (1..=limit).contains(&classes);
+        settings::require("classes", classes, in_range, "a number from 1 to 2^30")?;
+        if batch > limit {
+            return Err(Error::TooLarge { what: "the batch", limit: limit as u64 });
+        }
+
+        claims.clear();
+        let labels = claims.claim_alone(stream, "labels", labels.region, batch, Access::Read)?;
+        let loss_scale = match self.loss_scale {
+            Scalar::Host(scale) => abi::Scalar::Host(settings::positive("loss_scale", scale)?),
+            Scalar::Device(scale) => claims
+                .claim_alone(stream, "loss_scale", scale.region, 1, Access::Read)
+                .map(abi::Scalar::Device)?,
+        };
+        let mut claim = |role, tensor: TensorRef<'_>, (dtype, len): (DType, usize), access| {
+            let describe = || format!("`{role}`");
+            let found = tensor.dtype();
+            let format = found.format().filter(|_| found == dtype).ok_or_else(|| {
+                Error::WrongType { tensor: describe(), found, expected: dtype.name() }
+            })?;
+            if !tensor.contiguous {
+                return Err(Error::NotContiguous { tensor: describe() });
+            }
+            let start = claims.claim_alone(stream, role, tensor.region, len, access)?;
+            Ok(Operand::new(start, format))
+        };
+        let like_logits = (logits.dtype(), batch * classes);
+        let wide = if logits.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+        let logits = claim("logits", logits, like_logits, Access::Read)?;
+        let grad = self.grad.map(|grad| claim("grad", grad.0, like_logits, Access::Write));
+        let grad = grad.unwrap_or(Ok(Operand::ABSENT))?;
+        let [row_losses, loss] = [
+            claim("row_losses", row_losses.0, (wide, batch), Access::Write)?,
+            claim("loss", loss.0, (wide, 1), Access::Write)?,
+        ]
+        .map(|operand| Ptr::new(operand.address()));
+        claims.check_overlap(&[])?;
+
+        let (batch, classes) = (batch as u32, classes as u32);
+        Ok((
+            CrossEntropyArgs { logits, labels, row_losses, grad, loss_scale, batch, classes },
+            MeanLossArgs { row_losses, loss, batch },
+        ))
+    }
+}

@@ -1,0 +1,139 @@
+//! Functions that a GPU has no library for. Both back ends give the same bits.
+//!
+//! The `libm` crate branches on every range, and keeps values in local memory to raise flags.
+
+use core::f64::consts::{LN_2, LOG2_E};
+
+use super::Real;
+use crate::abi::Format;
+
+/// `eˣ`, to a few units in the last place. A NaN passes through.
+///
+/// `eˣ = 2ⁿ·eʳ`, where `n` is the integer nearest `x / ln 2`, and a Taylor series gives `eʳ`.
+#[inline(always)]
+pub fn exp<R: Real>(x: R) -> R {
+    let number = R::from_f64;
+    // Beyond `limit` the result is 0 or infinite.
+    let (fraction_bits, terms, limit) =
+        if R::FORMAT == Format::F64 { (52, 13, number(750.0)) } else { (23, 7, number(105.0)) };
+    let x = if x > limit { limit } else { x };
+    let x = if x < -limit { -limit } else { x };
+
+    // Adding this rounds to an integer, and leaves that in the last bits.
+    let shifter = number((3_u64 << (fraction_bits - 1)) as f64);
+    let nearest_integer = |x: R, factor: f64| x.mul_add(number(factor), shifter) - shifter;
+    let power_of_two = |n: R| {
+        R::from_word(((n + shifter).to_word() << fraction_bits).wrapping_add(R::ONE.to_word()))
+    };
+    let n = nearest_integer(x, LOG2_E);
+    let ln_2_lost_in_rounding = if R::FORMAT == Format::F64 {
+        2.319_046_813_846_299_6e-17
+    } else {
+        LN_2 - f64::from(LN_2 as f32)
+    };
+    let r = n.mul_add(number(-ln_2_lost_in_rounding), n.mul_add(number(-LN_2), x));
+
+    let mut series = R::ZERO;
+    for i in 0..terms + 1 {
+        series = series.mul_add(r, number(RECIPROCAL_FACTORIALS[terms - i]));
+    }
+    // In two factors, since 2ⁿ itself may be out of range.
+    let half = nearest_integer(n, 0.5);
+    series * power_of_two(half) * power_of_two(n - half)
+}
+
+const RECIPROCAL_FACTORIALS: [f64; 14] = {
+    let (mut values, mut n) = ([1.0; 14], 1);
+    while n < values.len() {
+        values[n] = values[n - 1] / n as f64;
+        n += 1;
+    }
+    values
+};
+
+/// The standard normal distribution at one point.
+#[derive(Clone, Copy, Debug)]
+pub struct Normal<R> {
+    /// `Φ(z)`, within a few units in the last place of 1.
+    pub cumulative: R,
+    /// `Φ′(z) = e^(−z²/2) / √(2π)`.
+    pub density: R,
+}
+
+/// `Φ(z)` and `Φ′(z)`.
+#[inline(always)]
+pub fn normal<R: Real>(z: R) -> Normal<R> {
+    let density = exp(z * z * R::from_f64(-0.5)) * R::from_f64(0.398_942_280_401_432_7);
+    let tail = if R::FORMAT == Format::F64 {
+        tail_by_series(z.abs(), density)
+    } else {
+        tail_by_polynomial(z.abs(), density)
+    };
+    Normal { cumulative: if z < R::ZERO { tail } else { R::ONE - tail }, density }
+}
+
+/// `1 − Φ(z)` for `z ≥ 0`, within 7.5·10⁻⁸: Abramowitz and Stegun, formula 26.2.17.
+#[inline(always)]
+fn tail_by_polynomial<R: Real>(z: R, density: R) -> R {
+    const COEFFICIENTS: [f64; 5] =
+        [1.330_274_429, -1.821_255_978, 1.781_477_937, -0.356_563_782, 0.319_381_530];
+    let t = R::ONE / z.mul_add(R::from_f64(0.231_641_9), R::ONE);
+    let mut polynomial = R::ZERO;
+    for coefficient in COEFFICIENTS {
+        polynomial = polynomial.mul_add(t, R::from_f64(coefficient));
+    }
+    density * polynomial * t
+}
+
+/// `1 − Φ(z) = ½ − Φ′(z)·(z + z³/3 + z⁵/(3·5) + …)` for `z ≥ 0`: their formula 26.2.11.
+#[inline(always)]
+fn tail_by_series<R: Real>(z: R, density: R) -> R {
+    // From here on the tail is below 10⁻¹⁷.
+    if z > R::from_f64(8.5) {
+        return R::ZERO;
+    }
+    let (mut sum, mut term, mut divisor) = (R::ZERO, z, R::ONE);
+    while sum + term > sum {
+        sum = sum + term;
+        divisor = divisor + R::from_f64(2.0);
+        term = term * z * z / divisor;
+    }
+    R::from_f64(0.5) - density * sum
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_matches_the_standard_library_over_its_whole_range() {
+        for step in -80_000..80_000 {
+            let x = f64::from(step) * 0.00997;
+            let error = (exp(x) - x.exp()).abs();
+            assert!(exp(x) == x.exp() || error <= 4e-16 * x.exp() + 5e-324, "f64 at {x}");
+            let x = (x / 7.0) as f32;
+            let error = (exp(x) - x.exp()).abs();
+            assert!(exp(x) == x.exp() || error <= 2.4e-7 * x.exp() + 2e-45, "f32 at {x}");
+        }
+        assert_eq!([f32::NEG_INFINITY, 0.0, f32::INFINITY].map(exp), [0.0, 1.0, f32::INFINITY]);
+        assert!(exp(f32::NAN).is_nan() && exp(f64::NAN).is_nan());
+    }
+
+    #[test]
+    fn the_normal_distribution_matches_its_tables() {
+        for (z, expected) in [
+            (0.0, 0.5),
+            (0.5, 0.691_462_461_274_013_1),
+            (1.0, 0.841_344_746_068_542_9),
+            (-2.0, 0.022_750_131_948_179_21),
+            (-5.0, 2.866_515_718_791_939e-7),
+            (8.0, 0.999_999_999_999_999_4),
+            (-40.0, 0.0),
+            (f64::INFINITY, 1.0),
+        ] {
+            assert!((normal(z).cumulative - expected).abs() < 1e-15, "f64 at {z}");
+            assert!((normal(z as f32).cumulative - expected as f32).abs() < 3e-7, "f32 at {z}");
+        }
+        assert!(normal(f32::NAN).cumulative.is_nan() && normal(f64::NAN).cumulative.is_nan());
+    }
+}
