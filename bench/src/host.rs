@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use fusedstep::{Buffer, Device, Float, Stream, Update, View, ViewMut, f16};
+use fusedstep::{Buffer, Device, Float, StateFormat, Stream, Update, View, ViewMut, bf16, f16};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
@@ -33,6 +33,19 @@ pub fn run(timer: &mut Timer<'_>) -> Result<()> {
         timer.figure(work, "overhead-f32", percent, "%")?;
         let percent = overhead::<f16>(timer.stream, &lengths, 12)?;
         timer.figure(work, "overhead-f16", percent, "%")?;
+        for (op, format) in [
+            ("memory-full", StateFormat::Full),
+            ("memory-remainder", StateFormat::Remainder),
+            ("memory-bf16-moments", StateFormat::Bf16Moments),
+            ("memory-8bit", StateFormat::EightBit),
+        ] {
+            timer.figure(
+                work,
+                op,
+                bytes_each(timer.stream, &lengths, format)?,
+                "bytes a parameter",
+            )?;
+        }
     }
     let seconds = median((0..3).map(|_| cold_start()).collect::<Result<_>>()?);
     timer.figure("400 tensors", "cold-start", seconds, "s")
@@ -44,7 +57,7 @@ fn queueing(timer: &Timer<'_>, tensors: usize, raw: bool) -> Result<f64> {
     let (stream, device) = (timer.stream, timer.stream.device());
     let mut params = timer.pool.tensors::<f16>(stream, &vec![4096; tensors])?;
     let mut grads = timer.pool.tensors::<f16>(stream, &vec![4096; tensors])?;
-    let mut optimizer = amp_optimizer(stream, &params)?;
+    let mut optimizer = amp_optimizer(stream, &params, StateFormat::Full)?;
     let mut random = SmallRng::seed_from_u64(0);
     let mut samples = Vec::new();
     for _ in 0..501 {
@@ -73,15 +86,30 @@ fn queueing(timer: &Timer<'_>, tensors: usize, raw: bool) -> Result<f64> {
 
 /// What an optimizer allocates beyond `state_bytes` an element, as a share of the parameters.
 fn overhead<T: Float>(stream: &Stream, lengths: &[usize], state_bytes: usize) -> Result<f64> {
-    let params = lengths
-        .iter()
-        .map(|&len| Buffer::<T>::zeroed(stream, len))
-        .collect::<Result<Vec<_>, _>>()?;
     let elements: usize = lengths.iter().sum();
-    let before = stream.device().allocated_bytes();
-    let _optimizer = amp_optimizer(stream, &params)?;
-    let extra = stream.device().allocated_bytes() - before - state_bytes * elements;
-    Ok(100.0 * extra as f64 / (size_of::<T>() * elements) as f64)
+    let [params, optimizer] = allocations::<T>(stream, lengths, StateFormat::Full)?;
+    Ok(100.0 * (optimizer - state_bytes * elements) as f64 / params as f64)
+}
+
+/// What training allocates for each `bf16` parameter: itself, a gradient like it, and its state.
+fn bytes_each(stream: &Stream, lengths: &[usize], format: StateFormat) -> Result<f64> {
+    let [params, optimizer] = allocations::<bf16>(stream, lengths, format)?;
+    Ok((2 * params + optimizer) as f64 / lengths.iter().sum::<usize>() as f64)
+}
+
+/// The device's bytes for parameters of these lengths, and for their optimizer.
+fn allocations<T: Float>(
+    stream: &Stream,
+    lengths: &[usize],
+    format: StateFormat,
+) -> Result<[usize; 2]> {
+    let allocated = || stream.device().allocated_bytes();
+    let start = allocated();
+    let params = lengths.iter().map(|&len| Buffer::<T>::zeroed(stream, len));
+    let params = params.collect::<Result<Vec<_>, _>>()?;
+    let middle = allocated();
+    let _optimizer = amp_optimizer(stream, &params, format)?;
+    Ok([middle - start, allocated() - middle])
 }
 
 /// Seconds for a new process, with the driver's cache off, to open the GPU and finish a step.
@@ -101,7 +129,7 @@ pub fn cold_start_child() -> Result<()> {
             .collect::<Result<Vec<_>, _>>()
     };
     let (mut params, grads) = (list()?, list()?);
-    let mut optimizer = amp_optimizer(&stream, &params)?;
+    let mut optimizer = amp_optimizer(&stream, &params, StateFormat::Full)?;
     optimizer.step(
         &stream,
         params.iter_mut().zip(&grads).map(|(param, grad)| Update::new(param, grad)),

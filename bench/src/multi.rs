@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use fusedstep::ops::{Axpby, AxpbyTensors, Checked, Norm, Scale, ScaleTensors, Step, StepTensors};
 use fusedstep::{
     Adagrad, Adam, Algorithm, Buffer, Float, Lamb, LossScale, NovoGrad, Optimizer, Plan, Sgd,
-    State, Stream, Update, WeightDecay, f16,
+    State, StateFormat, Stream, Update, WeightDecay, bf16, f16,
 };
 
 use crate::data::workloads;
@@ -17,8 +17,15 @@ pub fn run(timer: &mut Timer<'_>) -> Result<()> {
             let unroll = if elements > 200_000_000 { 1 } else { 4 };
             let case =
                 |op, bytes_each: usize| Case { work, op, bytes: bytes_each * elements, unroll };
-            whole_step::<f32>(timer, case("amp-step-f32", 32), &lengths)?;
-            whole_step::<f16>(timer, case("amp-step-f16", 30), &lengths)?;
+            whole_step::<f32>(timer, case("amp-step-f32", 32), &lengths, StateFormat::Full)?;
+            whole_step::<f16>(timer, case("amp-step-f16", 30), &lengths, StateFormat::Full)?;
+            for (op, bytes_each, format) in [
+                ("amp-step-remainder", 28, StateFormat::Remainder),
+                ("amp-step-bf16-moments", 20, StateFormat::Bf16Moments),
+                ("amp-step-8bit", 14, StateFormat::EightBit),
+            ] {
+                whole_step::<bf16>(timer, case(op, bytes_each), &lengths, format)?;
+            }
             operations(timer, case, &lengths)?;
         }
     }
@@ -29,19 +36,26 @@ pub fn run(timer: &mut Timer<'_>) -> Result<()> {
 pub fn amp_optimizer<T: Float>(
     stream: &Stream,
     params: &[Buffer<T>],
+    format: StateFormat,
 ) -> fusedstep::Result<Optimizer<Adam>> {
     let named = params.iter().enumerate().map(|(index, param)| (index.to_string(), param));
     Optimizer::builder(stream)
         .group("all", Adam::adamw(1e-3), named)
         .loss_scale(LossScale::dynamic().initial(1.0))
         .clip_global_norm(1.0)
+        .state_format(format)
         .build()
 }
 
-fn whole_step<T: Float>(timer: &mut Timer<'_>, case: Case<'_>, lengths: &[usize]) -> Result<()> {
+fn whole_step<T: Float>(
+    timer: &mut Timer<'_>,
+    case: Case<'_>,
+    lengths: &[usize],
+    format: StateFormat,
+) -> Result<()> {
     let mut params = timer.pool.tensors::<T>(timer.stream, lengths)?;
     let grads = timer.pool.tensors::<T>(timer.stream, lengths)?;
-    let mut optimizer = amp_optimizer(timer.stream, &params)?;
+    let mut optimizer = amp_optimizer(timer.stream, &params, format)?;
     timer.measure(case, |stream| {
         optimizer.step(stream, params.iter_mut().zip(&grads).map(|(p, g)| Update::new(p, g)))
     })?;

@@ -62,6 +62,6 @@ pub use loss_scaler::{LossScaler, ScalerStatus};
 pub use memory::{
     Buffer, DType, Element, Float, MaybeTensor, MaybeTensorMut, TensorMut, TensorRef, View, ViewMut,
 };
-pub use optim::{Optimizer, OptimizerBuilder, Report, Update};
+pub use optim::{Optimizer, OptimizerBuilder, Report, StateFormat, Update};
 pub use plan::Plan;
 pub use stream::Stream;

@@ -72,10 +72,34 @@ kernels! {
         prepare(PrepareArgs<AdamSettings>) = entry::prepare::prepare::<AdamStep<f64>>, PER_TENSOR;
         update(UpdateArgs) = entry::update::update::<AdamStep<f64>>, UPDATE_F64;
     }
+    /// Adam with a remainder for master weights.
+    adam_remainder {
+        update(CompactArgs) = entry::compact::remainder::<AdamStep<f32>>, UPDATE;
+    }
+    /// Adam with a remainder and `bf16` moments.
+    adam_bf16_moments {
+        update(CompactArgs) = entry::compact::bf16_moments::<AdamStep<f32>>, BF16_MOMENTS;
+    }
+    /// Adam with 8-bit state.
+    adam_eight_bit {
+        update(CompactArgs) = entry::compact::eight_bit::<AdamStep<f32>>, EIGHT_BIT;
+    }
     /// SGD with momentum.
     sgd {
         prepare(PrepareArgs<SgdSettings>) = entry::prepare::prepare::<SgdStep>, PER_TENSOR;
         update(UpdateArgs) = entry::update::update::<SgdStep>, UPDATE;
+    }
+    /// SGD with a remainder for master weights.
+    sgd_remainder {
+        update(CompactArgs) = entry::compact::remainder::<SgdStep>, UPDATE;
+    }
+    /// SGD with a remainder and `bf16` moments.
+    sgd_bf16_moments {
+        update(CompactArgs) = entry::compact::bf16_moments::<SgdStep>, BF16_MOMENTS;
+    }
+    /// SGD with 8-bit state.
+    sgd_eight_bit {
+        update(CompactArgs) = entry::compact::eight_bit::<SgdStep>, EIGHT_BIT;
     }
     /// Adagrad.
     adagrad {

@@ -15,8 +15,8 @@ use fusedstep::ops::{
 };
 use fusedstep::weight_norm::{Backward, Forward, WeightNorm};
 use fusedstep::{
-    Adagrad, Buffer, DType, GradAccumulator, Lamb, LossScale, LossScaler, NormType, Optimizer,
-    Plan, State, Stream, Update, View, bf16, f16,
+    Adagrad, Adam, Buffer, DType, GradAccumulator, Lamb, LossScale, LossScaler, NormType,
+    Optimizer, Plan, State, StateFormat, Stream, Update, View, bf16, f16,
 };
 use fusedstep_tests::Number;
 
@@ -279,6 +279,26 @@ fn optimizer_step<A: Subject>() -> Outcome {
             &turn.ends(optimizer.state::<f32>("p", state).unwrap()),
             exact,
         );
+    }
+    Ok(())
+}
+
+/// The second step decodes what the first stored. A steady gradient moves a weight by `lr` in each,
+/// and 8-bit moments change the second move by at most an eighth.
+#[test]
+fn compact_state() -> Outcome {
+    let turn = Turn::take();
+    for format in [StateFormat::Remainder, StateFormat::Bf16Moments, StateFormat::EightBit] {
+        let [mut p, g] = [&P, &G].map(|ends| turn.tensor::<bf16>(ends));
+        let builder = Optimizer::builder(&turn.stream).group("all", Adam::new(0.25), [("p", &p)]);
+        let mut optimizer = builder.state_format(format).build()?;
+        for _ in 0..2 {
+            optimizer.step(&turn.stream, [Update::new(&mut p, &g)])?;
+        }
+        for (end, found) in turn.ends(p.view()).into_iter().enumerate() {
+            let exact = P[end] - 0.5 * G[end].signum();
+            assert!((found - exact).abs() < 0.25 / 8.0, "{format:?}: {found} is not {exact}");
+        }
     }
     Ok(())
 }

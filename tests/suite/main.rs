@@ -6,6 +6,7 @@
 
 mod accumulator;
 mod checkpoint;
+mod compact;
 mod conformance;
 #[cfg(feature = "cuda")]
 mod cuda;

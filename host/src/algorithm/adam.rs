@@ -5,7 +5,7 @@ use fusedstep_kernels::rules::Group;
 use fusedstep_kernels::rules::adam::AdamSettings;
 use serde::{Deserialize, Serialize};
 
-use super::pipeline::{Kernels, Passes};
+use super::pipeline::{CompactKernels, Kernels, Passes};
 use super::{Definition, State, WeightDecay};
 use crate::Result;
 use crate::settings::{self, settings};
@@ -76,6 +76,11 @@ impl Definition for Adam {
         prepare: &list::adam_f64::prepare,
         passes: Passes::One(&list::adam_f64::update),
     });
+    const COMPACT_KERNELS: Option<CompactKernels> = Some([
+        &list::adam_remainder::update,
+        &list::adam_bf16_moments::update,
+        &list::adam_eight_bit::update,
+    ]);
     const STATES: &'static [State] =
         &[State::FirstMoment, State::SecondMoment, State::MaxSecondMoment];
 

@@ -17,7 +17,7 @@ pub use self::adagrad::Adagrad;
 pub use self::adam::Adam;
 pub use self::lamb::Lamb;
 pub use self::novograd::NovoGrad;
-use self::pipeline::Kernels;
+use self::pipeline::{CompactKernels, Kernels};
 pub use self::sgd::Sgd;
 use crate::{Result, settings};
 
@@ -44,6 +44,8 @@ pub(crate) trait Definition: Serialize + for<'de> Deserialize<'de> {
     const NAME: &'static str;
     const KERNELS: Kernels<Self::Rule>;
     const F64_KERNELS: Option<Kernels<Self::Rule>> = None;
+    /// They follow the `prepare` of `KERNELS`.
+    const COMPACT_KERNELS: Option<CompactKernels> = None;
     /// Every state tensor that it can have, in the rule's order.
     const STATES: &'static [State];
     /// The clipping limit of an `Optimizer` that is given none.

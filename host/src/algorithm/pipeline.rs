@@ -1,8 +1,8 @@
 //! The launches of one update, for every algorithm, stateless or not.
 
 use fusedstep_kernels::abi::{
-    Clip, Flag, Groups, LambArgs, NormJob, PrepareArgs, Ptr, Scalar, StepCount, TensorNorms,
-    UpdateArgs,
+    Clip, CompactArgs, Flag, Groups, LambArgs, NormJob, PrepareArgs, Ptr, Scalar, StepCount,
+    TensorNorms, UpdateArgs,
 };
 use fusedstep_kernels::kernel::{Entry, Kernel};
 use fusedstep_kernels::list;
@@ -17,9 +17,18 @@ pub(crate) struct Kernels<Rule: 'static> {
     pub(crate) passes: Passes,
 }
 
+/// An update kernel for each [`Compact`](fusedstep_kernels::rules::compact::Compact), in order.
+pub(crate) type CompactKernels = [&'static Kernel<CompactArgs>; 3];
+
 #[derive(Clone, Copy)]
 pub(crate) enum Passes {
     One(&'static Kernel<UpdateArgs>),
+    /// One pass over compact state, with the rest of its [`CompactArgs`].
+    Compact {
+        kernel: &'static Kernel<CompactArgs>,
+        keys: Ptr<u32>,
+        counters: Ptr<u64>,
+    },
     /// Moments, norms, then the update.
     Lamb,
     /// LAMB's moments alone, with the direction stored in [`Slot::COPY`].
@@ -46,6 +55,7 @@ impl<Rule> Kernels<Rule> {
         let mut entries = vec![&self.prepare.entry];
         match self.passes {
             Passes::One(update) => entries.push(&update.entry),
+            Passes::Compact { kernel, .. } => entries.push(&kernel.entry),
             Passes::LambStage1 => entries.push(&list::lamb_stages::first.entry),
             Passes::Lamb => entries.extend([
                 &list::lamb::moments.entry,
@@ -113,6 +123,9 @@ impl<Rule> Kernels<Rule> {
             launcher.stream.launch(self.prepare, blocks, prepare)?;
             match self.passes {
                 Passes::One(kernel) => launcher.over_chunks(kernel, update),
+                Passes::Compact { kernel, keys, counters } => {
+                    launcher.over_chunks(kernel, CompactArgs { update, keys, counters })
+                }
                 Passes::Lamb => lamb(launcher, update),
                 Passes::LambStage1 => {
                     launcher.over_chunks(&list::lamb_stages::first, lamb_args(launcher, update))

@@ -5,7 +5,7 @@ use fusedstep_kernels::rules::Group;
 use fusedstep_kernels::rules::sgd::SgdSettings;
 use serde::{Deserialize, Serialize};
 
-use super::pipeline::{Kernels, Passes};
+use super::pipeline::{CompactKernels, Kernels, Passes};
 use super::{Definition, State, WeightDecay};
 use crate::Result;
 use crate::settings::{self, settings};
@@ -50,6 +50,11 @@ impl Definition for Sgd {
     const NAME: &'static str = "SGD";
     const KERNELS: Kernels<SgdSettings> =
         Kernels { prepare: &list::sgd::prepare, passes: Passes::One(&list::sgd::update) };
+    const COMPACT_KERNELS: Option<CompactKernels> = Some([
+        &list::sgd_remainder::update,
+        &list::sgd_bf16_moments::update,
+        &list::sgd_eight_bit::update,
+    ]);
     const STATES: &'static [State] = &[State::Momentum];
 
     fn to_group(&self) -> Result<Group<SgdSettings>> {

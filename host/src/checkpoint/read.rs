@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use crc32fast::Hasher;
@@ -130,11 +131,15 @@ impl Reader {
 
     /// The value of an [`Item::Count`] that has passed [`Self::check`].
     pub fn count(&self, name: &str) -> Result<u64> {
-        let offset = self.metadata.info(name).map_or(0, |info| info.data_offsets.0);
-        let mut bytes = [0; 8];
-        self.read_at(offset, &mut bytes)?;
-        u64::try_from(i64::from_le_bytes(bytes))
+        u64::try_from(bytemuck::pod_read_unaligned::<i64>(&self.bytes(name, 0..8)?))
             .map_err(|_| self.damaged(format!("`{name}` is negative")))
+    }
+
+    /// A range of the bytes of a tensor that has passed [`Self::check`].
+    pub fn bytes(&self, name: &str, range: Range<usize>) -> Result<Vec<u8>> {
+        let offset = self.metadata.info(name).map_or(0, |info| info.data_offsets.0);
+        let mut bytes = vec![0; range.len()];
+        self.read_at(offset + range.start, &mut bytes).map(|()| bytes)
     }
 
     /// Copies the file's values into the views of `contents`, which has passed [`Self::check`].

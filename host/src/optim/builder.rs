@@ -3,7 +3,8 @@
 use fusedstep_kernels::abi::{Operand, Progress};
 use fusedstep_kernels::list;
 
-use super::{Mailbox, NamedGroup, Optimizer, Param, Ranks, Scaling, Storage, to_row};
+use super::state::rounding_keys;
+use super::{Mailbox, NamedGroup, Optimizer, Param, Ranks, Scaling, StateFormat, Storage, to_row};
 use crate::distributed::{Communicator, Mode, Peers};
 use crate::memory::Array;
 use crate::{Algorithm, LossScale, LossScaler, Plan, Result, Stream, TensorRef, settings};
@@ -18,6 +19,8 @@ pub struct OptimizerBuilder<'a, A: Algorithm> {
     params: Vec<(usize, TensorRef<'a>)>,
     scale: Scale,
     max_norm: Option<f64>,
+    format: StateFormat,
+    rounding_seed: u64,
     ranks: Option<(Mode, Box<dyn Communicator>)>,
 }
 
@@ -29,12 +32,14 @@ enum Scale {
 
 impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
     pub(super) fn new(stream: &'a Stream) -> Self {
-        let (groups, names, params, ranks) = Default::default();
+        let (groups, names, params, format, rounding_seed, ranks) = Default::default();
         Self {
             stream,
             groups,
             names,
             params,
+            format,
+            rounding_seed,
             ranks,
             scale: Scale::None,
             max_norm: A::DEFAULT_MAX_NORM,
@@ -76,6 +81,18 @@ impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
         Self { max_norm: max_norm.into(), ..self }
     }
 
+    /// Stores the state in a smaller format. [`build`](Self::build) refuses one that does not suit
+    /// the algorithm or a parameter.
+    pub fn state_format(self, format: StateFormat) -> Self {
+        Self { format, ..self }
+    }
+
+    /// Seeds the stochastic rounding of a [`StateFormat`]. It is 0 by default. The random bits
+    /// depend only on this, a parameter's name and step count, and the element.
+    pub fn rounding_seed(self, rounding_seed: u64) -> Self {
+        Self { rounding_seed, ..self }
+    }
+
     /// Makes each step average the gradients of all `ranks` first. Every rank keeps all the state,
     /// and makes the same update. See [`distributed`](crate::distributed).
     ///
@@ -112,11 +129,15 @@ impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
 
     /// All that involves no other rank.
     fn build_here(self, peers: Option<(Mode, &Peers)>) -> Result<Optimizer<A>> {
-        let Self { stream, groups, names, params, scale, max_norm, .. } = self;
+        let Self { stream, groups, names, params, scale, max_norm, format, rounding_seed, .. } =
+            self;
         settings::unique("group", groups.iter().map(|group| &group.name))?;
         settings::unique("parameter", &names)?;
         let group_rows = groups.iter().map(|group| to_row(&group.name, &group.settings));
         let group_rows = group_rows.collect::<Result<Vec<_>>>()?;
+        for (name, (group, param)) in names.iter().zip(&params) {
+            format.check(name, param.dtype(), &groups[*group].settings)?;
+        }
         let progress = Progress { max_norm: device_max_norm(max_norm)?, ..Progress::default() };
         let (scaler, scaling) = match scale {
             Scale::None => (LossScaler::new(stream, LossScale::fixed(1.0))?, Scaling::None),
@@ -133,12 +154,13 @@ impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
             ranks.exchange.shares.keep_ours(&mut lengths);
         }
         let needs = params.iter().zip(&lengths).map(|((group, param), &len)| {
-            (len, param.dtype(), groups[*group].settings.used_states())
+            (len, format.parts(param.dtype(), &groups[*group].settings))
         });
         let running_norms = groups.iter().any(|group| group.settings.tensor_norm().is_some());
         let mut optimizer = Optimizer {
+            storage: Storage::new(stream, format, needs, &rounding_keys(rounding_seed, &names))?,
+            rounding_seed,
             plan: Plan::named(stream, "the optimizer", lengths.clone(), names)?,
-            storage: Storage::new(stream, needs, running_norms)?,
             params: params
                 .iter()
                 .map(|&(group, param)| Param {
@@ -163,7 +185,7 @@ impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
         };
         optimizer.reload_params(stream, params.into_iter().map(|(_, param)| param))?;
 
-        let mut kernels = A::KERNELS.entries();
+        let mut kernels = optimizer.kernels(stream).entries();
         kernels.push(&list::control::decide.entry);
         match running_norms {
             true => kernels.extend([&list::both_norms::partials.entry, &list::norm::combine.entry]),

@@ -1,6 +1,9 @@
 //! The optimizer object, shared by every algorithm.
 
 mod builder;
+mod convert;
+mod format;
+mod inspect;
 mod persist;
 mod ranks;
 mod report;
@@ -13,6 +16,7 @@ use fusedstep_kernels::abi::Progress;
 use fusedstep_kernels::rules::Group;
 
 pub use self::builder::OptimizerBuilder;
+pub use self::format::StateFormat;
 use self::ranks::Ranks;
 use self::report::Mailbox;
 pub use self::report::Report;
@@ -20,7 +24,7 @@ use self::state::{Param, Storage};
 pub use self::step::Update;
 use crate::distributed::Peers;
 use crate::memory::Array;
-use crate::{Algorithm, Error, Float, LossScaler, Plan, Result, State, Stream, View, settings};
+use crate::{Algorithm, Error, LossScaler, Plan, Result, Stream, View, settings};
 
 /// An optimizer for any [`Algorithm`], with everything that mixed-precision training needs.
 ///
@@ -41,6 +45,7 @@ pub struct Optimizer<A: Algorithm> {
     group_rows: Vec<Group<A::Rule>>,
     group_of: Array<u32>,
     storage: Storage,
+    rounding_seed: u64,
     progress: Array<Progress>,
     max_norm: Option<f64>,
     scaler: LossScaler,
@@ -118,35 +123,6 @@ impl<A: Algorithm> Optimizer<A> {
         let index = self.group_index(group)?;
         self.check_change(index, &settings)?;
         self.change_groups(stream, |group, old| if group == index { settings } else { old })
-    }
-
-    /// A parameter's state. `T` is the type that it is kept in, which is `f32` for every state.
-    ///
-    /// # Errors
-    /// [`Error::UnknownName`], [`Error::NoSuchState`], [`Error::OnOtherRank`], or
-    /// [`Error::WrongType`] for another `T`.
-    pub fn state<T: Float>(&self, param: &str, state: State) -> Result<View<'_, T>> {
-        let index = settings::position("parameter", self.plan.names(), param)?;
-        if let Some(rank) = self.other_owner(index) {
-            return Err(Error::OnOtherRank { param: param.into(), rank });
-        }
-        let found = self.storage.state(index, state);
-        let region = found.ok_or_else(|| Error::NoSuchState { param: param.into(), state })?.region;
-        if T::DTYPE != region.dtype {
-            let tensor = format!("the type asked for `{}` of `{param}`", state.name());
-            return Err(Error::WrongType {
-                tensor,
-                found: T::DTYPE,
-                expected: region.dtype.name(),
-            });
-        }
-        Ok(View::new(region))
-    }
-
-    /// Waits for `stream`, and returns the updates applied to each parameter, in order.
-    pub fn step_counts(&self, stream: &Stream) -> Result<Vec<u64>> {
-        // SAFETY: any bits are a valid `u64`.
-        unsafe { self.storage.counters.read(stream) }
     }
 
     fn group_index(&self, name: &str) -> Result<usize> {

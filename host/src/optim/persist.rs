@@ -1,17 +1,21 @@
 //! What an optimizer's checkpoint holds. `docs/checkpoints.md` defines the format.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::path::Path;
 
 use fusedstep_kernels::abi::{Progress, Scaler};
-use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
 use super::builder::device_max_norm;
-use super::{Optimizer, Scaling};
+use super::convert::Piece;
+use super::format::Part;
+use super::state::rounding_keys;
+use super::step::check_unmoved;
+use super::{Optimizer, Scaling, StateFormat};
 use crate::checkpoint::{self, Contents, Item, Reader, ScalerRecord, Values};
 use crate::distributed::Fingerprint;
-use crate::{Algorithm, CheckpointProblem, Error, Result, State, Stream};
+use crate::{Algorithm, CheckpointProblem, Error, Result, Stream, TensorMut, TensorRef, ViewMut};
 
 const FORMAT: &str = "fusedstep-optimizer";
 
@@ -24,6 +28,12 @@ struct Record<A> {
     applied_steps: u64,
     skipped_steps: u64,
     scaler: Option<ScalerRecord>,
+    /// Absent for `Full`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    state_format: Option<StateFormat>,
+    /// Absent for a format that does not round.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rounding_seed: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -38,6 +48,7 @@ struct GroupRecord<A> {
 struct Checked<A> {
     reader: Reader,
     record: Record<A>,
+    format: StateFormat,
     /// In the order of the optimizer's groups.
     settings: Vec<A>,
     max_norm: f32,
@@ -63,7 +74,7 @@ impl<A: Algorithm> Optimizer<A> {
         let ready = self.record(stream).and_then(|record| Ok((record, self.step_counts(stream)?)));
         let (record, counts) = self.agree(stream, "save", ready.map(|ready| (ready, vec![])))?;
 
-        let contents = self.contents(&counts);
+        let contents = self.contents(self.storage.format, &counts);
         let mut data = checkpoint::all_pieces(&contents).map(|(item, range)| {
             let mut bytes = item.read(stream, range)?;
             if let (Some(peers), Item::Values(Values { owner: Some(owner @ 1..), .. })) =
@@ -95,6 +106,7 @@ impl<A: Algorithm> Optimizer<A> {
             settings: group.settings,
             params: self.members(index),
         });
+        let format = self.storage.format;
         Ok(Record {
             algorithm: A::NAME.into(),
             groups: groups.collect(),
@@ -102,6 +114,8 @@ impl<A: Algorithm> Optimizer<A> {
             applied_steps: progress.applied,
             skipped_steps: progress.skipped,
             scaler: (self.scaling != Scaling::None).then(|| ScalerRecord::of(&scaler)),
+            state_format: format.compact().map(|_| format),
+            rounding_seed: format.is_lossy().then_some(self.rounding_seed),
         })
     }
 
@@ -110,27 +124,68 @@ impl<A: Algorithm> Optimizer<A> {
     ///
     /// The optimizer must have the same groups of the same parameters, in any order. Graphs that
     /// were captured before stay valid. With several ranks, all must call it with the same file,
-    /// whatever number of ranks saved that.
+    /// whatever number of ranks saved that. For a file in another [`StateFormat`], use
+    /// [`load_converting`](Self::load_converting).
     ///
     /// # Errors
     /// [`Error::Checkpoint`] for a damaged, foreign, newer or mismatched file. All of it is
     /// checked first, so the optimizer is then unchanged. Should the file fail only on the second
     /// reading, `step` and `save` return [`Error::PartlyLoaded`] until a load succeeds.
     pub fn load(&mut self, stream: &Stream, path: impl AsRef<Path>) -> Result<()> {
+        self.load_from(stream, path.as_ref(), None)
+    }
+
+    /// Like [`load`](Self::load), but converts a file that has another [`StateFormat`], rounding
+    /// to nearest. It takes every parameter, in order, **already restored** to its saved values.
+    ///
+    /// In a compact format a parameter is half of its master weight. So converting from one reads
+    /// the parameters, and converting to one writes them.
+    pub fn load_converting<'t>(
+        &mut self,
+        stream: &Stream,
+        path: impl AsRef<Path>,
+        params: impl IntoIterator<Item = impl Into<TensorMut<'t>>>,
+    ) -> Result<()> {
+        let params = params.into_iter().take(self.params.len() + 1);
+        let params: Vec<_> = params.map(|param| param.into().0).collect();
+        self.load_from(stream, path.as_ref(), Some(&params))
+    }
+
+    /// `params` are borrowed for writing.
+    fn load_from(
+        &mut self,
+        stream: &Stream,
+        path: &Path,
+        params: Option<&[TensorRef<'_>]>,
+    ) -> Result<()> {
         self.plan.in_sequence(stream, "loading", |queue| queue.synchronize())?;
-        let checked = self.check_file(path.as_ref()).map(|file| {
+        let checked = params.map_or(Ok(()), |params| self.check_params(stream, params));
+        let checked = checked.and_then(|()| self.check_file(path, params.is_some())).map(|file| {
             let checksum = Fingerprint::of("the checkpoint that it loads", file.reader.checksum());
             (file, vec![checksum])
         });
         let file = self.agree(stream, "load", checked)?;
+        let params = params.filter(|_| file.format != self.storage.format);
         self.partly_loaded = true;
-        let restored = self.restore(stream, file);
+        let restored = self.restore(stream, file, params);
         self.agree(stream, "load", restored.map(|()| ((), vec![])))?;
+        if let (Some(params), Some(ranks), Some(peers)) = (params, &self.ranks, &self.peers) {
+            let bytes = |index: usize| params[index].region.as_bytes();
+            ranks.exchange.gather_params(&**peers.communicator, stream, bytes)?;
+            stream.synchronize()?;
+        }
         self.partly_loaded = false;
         Ok(())
     }
 
-    fn check_file(&self, path: &Path) -> Result<Checked<A>> {
+    fn check_params(&mut self, stream: &Stream, params: &[TensorRef<'_>]) -> Result<()> {
+        let whole = self.ranks.as_mut().map_or(&mut self.plan, |ranks| &mut ranks.plan);
+        let mut call = whole.call(stream)?;
+        call.each(params, |call, &param| check_unmoved(call, &self.params, param))?;
+        call.check_overlap()
+    }
+
+    fn check_file(&self, path: &Path, may_convert: bool) -> Result<Checked<A>> {
         let reader = Reader::open(path, FORMAT)?;
         let record = self.read_record(&reader)?;
         let settings = self.matching_settings(&reader, &record)?;
@@ -141,21 +196,47 @@ impl<A: Algorithm> Optimizer<A> {
             .map(|scaler| scaler.to_scaler())
             .transpose()
             .map_err(|error| reader.damaged(error))?;
-        reader.check(&self.contents(&vec![0; self.params.len()]))?;
+        let (format, ours) = (record.state_format.unwrap_or_default(), self.storage.format);
+        if format != ours && !may_convert {
+            let what = format!("only `load_converting` turns its {format:?} state into {ours:?}");
+            return Err(mismatch(&reader, what));
+        }
+        for (name, param) in self.plan.names().iter().zip(&self.params) {
+            if format.check(name, param.dtype, &settings[param.group]).is_err() {
+                return Err(mismatch(
+                    &reader,
+                    format!("its {format:?} state does not suit `{name}`"),
+                ));
+            }
+        }
+        reader.check(&self.contents(format, &vec![0; self.params.len()]))?;
         let counts = self.plan.names().iter().map(|name| reader.count(&key(name, "step")));
         let counts = counts.collect::<Result<Vec<_>>>()?;
-        Ok(Checked { reader, record, settings, max_norm, scaler, counts })
+        Ok(Checked { reader, record, format, settings, max_norm, scaler, counts })
     }
 
-    fn restore(&mut self, stream: &Stream, file: Checked<A>) -> Result<()> {
-        let Checked { mut reader, record, settings, max_norm, scaler, counts } = file;
-        reader.restore(stream, &self.contents(&counts))?;
+    /// `params` are given if the file needs converting.
+    fn restore(
+        &mut self,
+        stream: &Stream,
+        file: Checked<A>,
+        params: Option<&[TensorRef<'_>]>,
+    ) -> Result<()> {
+        let Checked { mut reader, record, format, settings, max_norm, scaler, counts } = file;
+        for (index, &param) in params.unwrap_or_default().iter().enumerate() {
+            self.convert(stream, (&reader, format), index, param)?;
+        }
+        // After a conversion this copies nothing, but finds out if the file changed meanwhile.
+        reader.restore(stream, &self.contents(format, &counts))?;
+        self.rounding_seed = record.rounding_seed.unwrap_or(self.rounding_seed);
+        let keys = rounding_keys(self.rounding_seed, self.plan.names());
         self.change_groups(stream, |index, _| settings[index])?;
         let (applied, skipped) = (record.applied_steps, record.skipped_steps);
         let progress = Progress { applied, skipped, max_norm, ..Progress::default() };
         // SAFETY: the queue is this device's and not capturing, and the values are ordinary memory.
         self.plan.in_sequence(stream, "loading", |queue| unsafe {
             self.storage.counters.write(queue, 0, &counts)?;
+            self.storage.keys.write(queue, 0, &keys)?;
             self.progress.write(queue, 0, &[progress])
         })?;
         if let Some(scaler) = scaler {
@@ -166,23 +247,56 @@ impl<A: Algorithm> Optimizer<A> {
         Ok(())
     }
 
+    /// Restores one parameter's state, if it is kept here, from a file in another format.
+    fn convert(
+        &self,
+        stream: &Stream,
+        (reader, format): (&Reader, StateFormat),
+        index: usize,
+        param: TensorRef<'_>,
+    ) -> Result<()> {
+        let (name, len) = (&self.plan.names()[index], self.plan.lengths()[index]);
+        let source = |part: Part, range| reader.bytes(&key(name, part.name()), range);
+        let sink = |part, range: Range<usize>, bytes: &[u8]| {
+            ViewMut::new(self.part(index, part)?.slice(range)?).copy_from(stream, bytes)
+        };
+        for start in (0..len).step_by(Piece::LEN) {
+            let end = len.min(start + Piece::LEN);
+            let ours = self.piece(index, start..end);
+            let saved = Piece { format, ..ours.clone() };
+            let moments = (0..saved.states.len()).map(|which| saved.read_moment(&source, which));
+            ours.write_moments(&sink, &moments.collect::<Result<Vec<_>>>()?)?;
+
+            // One of the two formats is compact, so the parameter is `bf16`.
+            let param = param.region.as_bytes().slice(2 * start..2 * end)?;
+            let master = saved.read_master(&source, &param.to_vec(stream)?)?;
+            if let Some(bytes) = ours.write_master(&sink, &master)? {
+                ViewMut::new(param).copy_from(stream, &bytes)?;
+            }
+        }
+        Ok(())
+    }
+
     fn members(&self, group: usize) -> BTreeSet<String> {
         let params = self.params.iter().zip(self.plan.names());
         params.filter(|(param, _)| param.group == group).map(|(_, name)| name.clone()).collect()
     }
 
-    fn contents(&self, counts: &[u64]) -> Contents<'_> {
+    /// The tensors of a file in `format`, with their memory if that is ours.
+    fn contents(&self, format: StateFormat, counts: &[u64]) -> Contents<'_> {
         let mut contents = Contents::new();
         for (index, (name, &count)) in self.plan.names().iter().zip(counts).enumerate() {
             contents.insert(key(name, "step"), Item::Count(count));
-            for (state, view) in self.storage.states(index) {
+            let param = self.params[index];
+            let here = format == self.storage.format && self.other_owner(index).is_none();
+            for part in format.parts(param.dtype, &self.groups[param.group].settings) {
                 let values = Values {
-                    dtype: Dtype::F32,
-                    len: if state == State::RunningNorm { 1 } else { self.params[index].len },
-                    bytes: self.other_owner(index).is_none().then(|| view.region.as_bytes()),
+                    dtype: format.dtype(part),
+                    len: part.len(param.len),
+                    bytes: self.storage.bytes(index, part).filter(|_| here),
                     owner: self.owner(index),
                 };
-                contents.insert(key(name, state.name()), Item::Values(values));
+                contents.insert(key(name, part.name()), Item::Values(values));
             }
         }
         contents

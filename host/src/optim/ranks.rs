@@ -62,10 +62,11 @@ impl<A: Algorithm> Optimizer<A> {
             self.groups.iter().map(|group| (&group.name, group.settings)).collect();
         let kinds: Vec<_> =
             self.params.iter().map(|param| (param.group, param.dtype, param.len)).collect();
+        let format = (self.storage.format, self.rounding_seed);
         let scaling = (self.scaling, self.scaler.read(stream)?, self.max_norm);
         Ok(vec![
             Fingerprint::of("whether it shards", mode),
-            Fingerprint::of("its algorithm, groups or settings", groups),
+            Fingerprint::of("its algorithm, groups or settings", (groups, format)),
             Fingerprint::of("its loss scale or clipping", scaling),
             Fingerprint::of(
                 "its parameters' names, order, lengths or types",

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use fusedstep_kernels::abi::{Operand, Ptr};
+use fusedstep_kernels::abi::{Format, Operand, Ptr};
+use fusedstep_kernels::rules::compact::BLOCK_LEN;
 
+use super::format::{Part, StateFormat};
 use crate::memory::{Arena, Array, Owner, Region};
 use crate::{DType, Device, Result, State, Stream, View};
 
@@ -30,65 +32,76 @@ impl Param {
 
 /// The state of all parameters, zeroed at first.
 pub struct Storage {
+    pub format: StateFormat,
+    /// Bytes. Compact tensors have room for whole blocks.
     tensors: Arena,
-    /// What each tensor of the arena is.
-    kinds: Vec<State>,
+    /// What each tensor of the arena is, and its parameter's length.
+    parts: Vec<(Part, usize)>,
     /// Each parameter's tensors in the arena.
     ranges: Vec<Range<usize>>,
     /// Updates applied to each parameter.
     pub counters: Array<u64>,
+    /// Each parameter's key to the bits that round its state.
+    pub keys: Array<u32>,
     /// One for each parameter, if the algorithm has them.
     running_norms: Option<Array<f32>>,
 }
 
 impl Storage {
-    /// Takes each parameter's length, type, and the states that its group uses.
+    /// Takes each parameter's length and parts.
     pub fn new(
         stream: &Stream,
-        params: impl Iterator<Item = (usize, DType, &'static [State])>,
-        running_norms: bool,
+        format: StateFormat,
+        params: impl Iterator<Item = (usize, Vec<Part>)>,
+        keys: &[u32],
     ) -> Result<Self> {
         const WHAT: &str = "the optimizer's state";
-        let (mut kinds, mut lengths, mut ranges) = (Vec::new(), Vec::new(), Vec::new());
-        for (len, dtype, states) in params {
-            let start = kinds.len();
-            kinds.extend(states);
-            kinds.extend((dtype != DType::F32).then_some(State::MasterWeights));
-            lengths.resize(kinds.len(), len);
-            ranges.push(start..kinds.len());
+        let (mut parts, mut ranges, mut running_norms) = (Vec::new(), Vec::new(), false);
+        for (len, mut own) in params {
+            running_norms |= own.pop_if(|part| *part == Part::State(State::RunningNorm)).is_some();
+            ranges.push(parts.len()..parts.len() + own.len());
+            parts.extend(own.into_iter().map(|part| (part, len)));
         }
+        let unit = format.compact().map_or(1, |_| BLOCK_LEN);
+        let sizes = parts
+            .iter()
+            .map(|&(part, len)| (DType::U8, format.bytes(part, 0..len.next_multiple_of(unit)).end));
         Ok(Self {
-            tensors: Arena::zeroed(stream, WHAT, lengths.into_iter())?,
+            tensors: Arena::zeroed_as(stream, WHAT, sizes)?,
             counters: Array::zeroed(stream, WHAT, ranges.len())?,
+            keys: Array::from_slice(stream, WHAT, keys)?,
             running_norms: running_norms
                 .then(|| Array::zeroed(stream, WHAT, ranges.len()))
                 .transpose()?,
-            kinds,
+            format,
+            parts,
             ranges,
         })
     }
 
-    /// Every state of one parameter.
-    pub fn states(&self, param: usize) -> impl Iterator<Item = (State, View<'_, f32>)> {
-        let tensors =
-            self.ranges[param].clone().map(|index| (self.kinds[index], self.tensors.view(index)));
-        tensors.chain(
-            self.running_norms
-                .iter()
-                .map(move |norms| (State::RunningNorm, norms.view(param..param + 1))),
-        )
+    /// The bytes of one part of a parameter, if it has that.
+    pub fn bytes(&self, param: usize, part: Part) -> Option<View<'_, u8>> {
+        if part == Part::State(State::RunningNorm) {
+            return Some(self.running_norms.as_ref()?.view(param..param + 1).region.as_bytes());
+        }
+        let index = self.ranges[param].clone().find(|&index| self.parts[index].0 == part)?;
+        let used = self.format.bytes(part, 0..self.parts[index].1);
+        self.tensors.view_as(index).slice(used).ok()
     }
 
-    /// One state of a parameter, if it has that.
-    pub fn state(&self, param: usize, state: State) -> Option<View<'_, f32>> {
-        self.states(param).find(|(kind, _)| *kind == state).map(|(_, view)| view)
+    /// The table's entry for one part of a parameter.
+    pub fn operand(&self, param: usize, part: Part) -> Operand {
+        self.bytes(param, part)
+            .map_or(Operand::ABSENT, |view| Operand::new(Ptr::new(view.address()), Format::F32))
     }
 
-    /// The table's entry for one state of a parameter.
-    pub fn operand(&self, param: usize, state: State) -> Operand {
-        self.state(param, state).map_or(Operand::ABSENT, |view| {
-            Operand::new(Ptr::new(view.address()), fusedstep_kernels::abi::Format::F32)
-        })
+    /// Queues the zeroing of every remainder, which makes each master weight its parameter.
+    pub fn clear_remainders(&self, stream: &Stream) -> Result<()> {
+        let queue = stream.eager("reloading parameters")?;
+        let all = (0..self.ranges.len()).filter_map(|param| self.bytes(param, Part::Remainder));
+        // SAFETY: the bytes are ours, and the queue is not capturing.
+        all.filter(|bytes| !bytes.is_empty())
+            .try_for_each(|bytes| unsafe { queue.zero(bytes.address(), bytes.len()) })
     }
 
     /// Has `stream`'s graph keep the tensors alive, which kernels reach only through the table.
@@ -99,4 +112,10 @@ impl Storage {
     pub fn running_norms(&self, stream: &Stream) -> Option<Ptr<f32>> {
         self.running_norms.as_ref().map(|norms| norms.ptr(stream))
     }
+}
+
+/// The keys of parameters with these names. They depend on neither order nor rank.
+pub fn rounding_keys(seed: u64, names: &[String]) -> Vec<u32> {
+    let key = |name: &String| crc32fast::hash(&[&seed.to_le_bytes(), name.as_bytes()].concat());
+    names.iter().map(key).collect()
 }

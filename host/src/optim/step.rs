@@ -6,11 +6,13 @@ use fusedstep_kernels::abi::{
     Clip, DecideArgs, Flag, Groups, Operand, Progress, Ptr, Scalar, Scaler, StepCount,
 };
 use fusedstep_kernels::list;
+use fusedstep_kernels::rules::compact::Compact;
 use fusedstep_kernels::rules::norm::NormKind;
 
+use super::format::Part;
 use super::ranks::{Ranks, SumNorms};
 use super::{Optimizer, Param, Scaling};
-use crate::algorithm::pipeline::Controls;
+use crate::algorithm::pipeline::{Controls, Kernels, Passes};
 use crate::ops::scale_args;
 use crate::plan::{Access, Call, Launcher, Slot, Types};
 use crate::{Algorithm, DType, Error, Result, State, Stream, TensorMut, TensorRef};
@@ -73,6 +75,16 @@ impl<A: Algorithm> Optimizer<A> {
         })
     }
 
+    /// The kernels for the state's format.
+    pub(super) fn kernels(&self, stream: &Stream) -> Kernels<A::Rule> {
+        let Some((format, kernels)) = self.storage.format.compact().zip(A::COMPACT_KERNELS) else {
+            return A::KERNELS;
+        };
+        let (keys, counters) = (self.storage.keys.ptr(stream), self.storage.counters.ptr(stream));
+        let passes = Passes::Compact { kernel: kernels[format as usize], keys, counters };
+        Kernels { passes, ..A::KERNELS }
+    }
+
     /// The addresses that steer a step. `stream`'s graph, if it has one, now keeps them alive.
     fn launches(&self, stream: &Stream) -> Launches<A> {
         self.storage.retain(stream);
@@ -99,6 +111,7 @@ impl<A: Algorithm> Optimizer<A> {
             overflow: Flag::default(),
         };
         Launches {
+            kernels: self.kernels(stream),
             controls,
             inv_scale: Scalar::Device(self.scaler.inv_scale_ptr(stream)),
             scaler: self.scaler.ptr(stream),
@@ -154,16 +167,23 @@ impl<A: Algorithm> Optimizer<A> {
         })?;
         call.check_overlap()?;
 
+        let compact = self.storage.format.compact();
         let mut call = self.plan.call(stream)?;
         call.each(operands, |call, operand| {
             let index = call.index();
-            let master = self.storage.operand(index, State::MasterWeights);
+            let part = |part| self.storage.operand(index, part);
+            let master =
+                part(compact.map_or(Part::State(State::MasterWeights), |_| Part::Remainder));
             let (weight, copy) =
                 if master.is_present() { (master, operand) } else { (operand, Operand::ABSENT) };
             call.set(Slot::WEIGHT, weight);
             call.set(Slot::COPY, copy);
             for (&state, slot) in A::STATES.iter().zip(Slot::STATE) {
-                call.set(slot, self.storage.operand(index, state));
+                call.set(slot, part(Part::State(state)));
+            }
+            if compact == Some(Compact::EightBit) {
+                let moments = self.groups[self.params[index].group].settings.used_states().len();
+                call.set(Slot::FLOORS, part(Part::Floors(moments)));
             }
             if let Some(ranks) = &self.ranks {
                 call.set(Slot::GRAD, ranks.exchange.average(index));
@@ -176,6 +196,9 @@ impl<A: Algorithm> Optimizer<A> {
             {
                 return Ok(());
             }
+            if compact.is_some() {
+                return self.storage.clear_remainders(stream);
+            }
             let args = scale_args(launcher, Slot::COPY, Slot::WEIGHT, Scalar::Host(1.0));
             // SAFETY: both columns were set above. Only master weights, which are ours, are
             // written: a parameter without them has no copy, and is left out.
@@ -187,6 +210,7 @@ impl<A: Algorithm> Optimizer<A> {
 
 /// What a step's kernels need besides the tensors.
 struct Launches<A: Algorithm> {
+    kernels: Kernels<A::Rule>,
     controls: Controls<A::Rule>,
     /// The scaler's, before this step moves it.
     inv_scale: Scalar,
@@ -203,7 +227,7 @@ impl<A: Algorithm> Launches<A> {
     /// `launcher` is of the optimizer's own plan. The gradients' column is set, without `f64`, and
     /// the parameters are live at their registered addresses and borrowed for writing.
     unsafe fn queue(self, launcher: &Launcher<'_>, sum_norms: Option<SumNorms<'_>>) -> Result<()> {
-        let Self { controls, inv_scale, scaler, update_scaler, progress, mailbox } = self;
+        let Self { kernels, controls, inv_scale, scaler, update_scaler, progress, mailbox } = self;
         let tensor_norms = controls.running_norms.is_some();
         // SAFETY: the caller's conditions, and `bind_params` set the other columns. Every other
         // address is the optimizer's, and each launch reads what those before wrote.
@@ -219,7 +243,7 @@ impl<A: Algorithm> Launches<A> {
                 let [l2, max] = [NormKind::L2, NormKind::Max].map(|kind| launcher.norm_job(kind));
                 launcher.combine(l2, Some(max), 1, Flag::default())?;
             }
-            A::KERNELS.launch(launcher, controls)
+            kernels.launch(launcher, controls)
         }
     }
 }

@@ -18,6 +18,8 @@ impl Slot {
     pub const WEIGHT: Self = Self(1);
     pub const COPY: Self = Self(2);
     pub const STATE: [Self; MAX_STATES] = [Self(3), Self(4), Self(5)];
+    /// 8-bit moments never have a third.
+    pub const FLOORS: Self = Self::STATE[MAX_STATES - 1];
     pub const COUNT: usize = 6;
 
     pub const X: Self = Self(0);

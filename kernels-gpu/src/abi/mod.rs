@@ -12,6 +12,7 @@
 //!    its field says (one, where it says nothing).
 //! 3. Every [`Operand`] present in a [`Column`] is live, aligned to its element, and as long as
 //!    the chunks of its tensor. A kernel for `f64` gets only `f64`, and the others never do.
+//!    Compact state has the layout that [`CompactArgs`] gives.
 //! 4. What a kernel writes overlaps nothing else that it touches, except that an element-wise
 //!    output may be exactly one of the same tensor's inputs.
 

@@ -92,6 +92,22 @@ pub struct UpdateArgs {
     pub overflow: Flag,
 }
 
+/// An update of `bf16` parameters whose state is [`Compact`](crate::rules::compact::Compact).
+///
+/// `copy` is the parameter and `weight` its remainder. `state` has the moments' codes and, if they
+/// are 8-bit, in its last column a `bf16` floor for each moment of each block. All but the parameter
+/// are aligned to 16 bytes, have room for whole blocks, and have no use for their `Format`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct CompactArgs {
+    /// The tensors.
+    pub update: UpdateArgs,
+    /// Each tensor's key to its random bits.
+    pub keys: Ptr<u32>,
+    /// Each tensor's step number.
+    pub counters: Ptr<u64>,
+}
+
 /// LAMB's two passes, between which the norms are combined.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]

@@ -5,7 +5,8 @@
 
 use super::pack::Pack;
 use crate::abi::{CHUNK_LEN, Chunk, MAX_BLOCKS_PER_CHUNK, Operand, Ptr};
-use crate::device::thread;
+use crate::device::convert::opaque;
+use crate::device::{WARP_SIZE, thread};
 use crate::kernel::Bounds;
 use crate::rules::Real;
 
@@ -22,6 +23,33 @@ impl Span {
     pub fn is_empty(self) -> bool {
         self.len == 0
     }
+}
+
+/// One of a thread's packs.
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// Its first element's index in the tensor.
+    pub index: u64,
+    /// How many of its elements exist, from none to all.
+    pub len: u32,
+}
+
+/// Work that takes a pack at a time, because it depends on neighbouring elements.
+pub trait PackWork {
+    /// A pack of each input.
+    type Loaded: Copy;
+
+    /// Starts reading.
+    ///
+    /// # Safety
+    /// `place` is this thread's alone.
+    unsafe fn load(&self, place: Place) -> Self::Loaded;
+
+    /// Computes and writes.
+    ///
+    /// # Safety
+    /// `loaded` is from `place`, and every lane of the warp makes this call.
+    unsafe fn finish(&self, place: Place, loaded: Self::Loaded);
 }
 
 /// How a block covers its span: `THREADS` threads each take `PACKS` packs of `LANES` elements.
@@ -53,6 +81,52 @@ impl<const THREADS: u32, const LANES: usize, const PACKS: usize> Tiling<THREADS,
         let offset = block % Self::BLOCKS_PER_CHUNK * Self::SPAN_LEN;
         let len = chunk.len.saturating_sub(offset).min(Self::SPAN_LEN);
         Span { tensor: chunk.tensor, start: chunk.start + u64::from(offset), len }
+    }
+
+    /// Whether every pack of `span` is whole.
+    #[inline(always)]
+    pub fn fills(span: Span) -> bool {
+        span.len == Self::SPAN_LEN
+    }
+
+    /// Does `work` on each of this thread's packs, with all their loads in flight at once.
+    ///
+    /// # Safety
+    /// `span` is this block's alone and [filled](Self::fills), and every thread makes this call.
+    #[inline(always)]
+    pub unsafe fn whole_packs(span: Span, work: &impl PackWork) {
+        let first = span.start + u64::from(thread::thread_idx_x() * LANES as u32);
+        let place = |pack: usize| Place {
+            index: first + pack as u64 * Self::STRIDE as u64,
+            len: LANES as u32,
+        };
+        // SAFETY: the caller's conditions, and threads start a pack apart.
+        unsafe {
+            let mut loaded = [work.load(place(0)); PACKS];
+            for pack in 1..PACKS {
+                loaded[pack] = work.load(place(pack));
+            }
+            for pack in 0..PACKS {
+                work.finish(place(pack), loaded[pack]);
+            }
+        }
+    }
+
+    /// Like [`Self::whole_packs`] for any span, one pack after another.
+    ///
+    /// # Safety
+    /// As for that, though `span` need not be filled.
+    #[inline(always)]
+    pub unsafe fn ragged_packs(span: Span, work: &impl PackWork) {
+        let warp_len = WARP_SIZE * LANES as u32;
+        let mut offset = thread::thread_idx_x() * LANES as u32;
+        while offset - offset % warp_len < span.len {
+            let len = span.len.saturating_sub(offset).min(LANES as u32);
+            let place = Place { index: span.start + u64::from(offset), len };
+            // SAFETY: the caller's conditions, and a warp leaves the loop together.
+            unsafe { work.finish(place, work.load(place)) };
+            offset = opaque(offset + Self::STRIDE);
+        }
     }
 
     /// For each of this thread's elements in order, reads `inputs`, calls `rule` and writes

@@ -57,10 +57,12 @@ impl<const N: usize> Pack<N> {
         }
     }
 
+    /// Like [`Self::load`], for elements of `size` bytes.
+    ///
     /// # Safety
-    /// As for [`Self::load`], and elements take `size` bytes.
+    /// As for that, and `operand` is present.
     #[inline(always)]
-    unsafe fn load_sized(operand: Operand, index: u64, size: usize) -> Self {
+    pub unsafe fn load_sized(operand: Operand, index: u64, size: usize) -> Self {
         let (address, bytes) = (operand.address() + index * size as u64, N * size);
         let mut words = [0; 8];
         for part in 0..bytes.div_ceil(ACCESS_BYTES) {
@@ -90,6 +92,29 @@ impl<const N: usize> Pack<N> {
             (_, Format::Bf16) => halves(convert::unpack_bf16),
             _ => core::array::from_fn(|i| R::from_word(u64::from(words[i]))),
         }
+    }
+
+    /// Each element, of `size` bytes, at the top of a word that is otherwise zero.
+    #[inline(always)]
+    pub fn codes(self, size: usize) -> [u32; N] {
+        core::array::from_fn(|i| match size {
+            1 => convert::permute(self.0[i / 4], 0, (i as u32 % 4) << 12 | 0x444),
+            2 if i % 2 == 0 => self.0[i / 2] << 16,
+            2 => self.0[i / 2] & 0xffff_0000,
+            _ => self.0[i],
+        })
+    }
+
+    /// The pack of the top `size` bytes of each code.
+    #[inline(always)]
+    pub fn of_codes(codes: [u32; N], size: usize) -> Self {
+        let pair = |i: usize, bytes| convert::permute(codes[i % N], codes[(i + 1) % N], bytes);
+        Self(core::array::from_fn(|word| match size {
+            _ if 4 * word >= N * size => 0,
+            1 => convert::permute(pair(4 * word, 0x73), pair(4 * word + 2, 0x73), 0x5410),
+            2 => pair(2 * word, 0x7632),
+            _ => codes[word],
+        }))
     }
 
     /// Rounds `values` once, to `format`.
@@ -134,10 +159,12 @@ impl<const N: usize> Pack<N> {
         }
     }
 
+    /// Like [`Self::store`], for elements of `size` bytes.
+    ///
     /// # Safety
-    /// As for [`Self::store`], and elements take `size` bytes.
+    /// As for that, and `operand` is present.
     #[inline(always)]
-    unsafe fn store_sized(self, operand: Operand, index: u64, size: usize) {
+    pub unsafe fn store_sized(self, operand: Operand, index: u64, size: usize) {
         let (address, bytes) = (operand.address() + index * size as u64, N * size);
         for part in 0..bytes.div_ceil(ACCESS_BYTES) {
             let words = core::array::from_fn(|word| self.0[4 * part + word]);

@@ -289,6 +289,21 @@ pub mod convert {
         value
     }
 
+    /// Four of the eight bytes of `low` and `high`, numbered by the hexadecimal digits of `bytes`.
+    #[inline(always)]
+    pub fn permute(low: u32, high: u32, bytes: u32) -> u32 {
+        let word;
+        // SAFETY: only touches registers.
+        unsafe {
+            asm!(
+                "prmt.b32 {}, {}, {}, {};",
+                out(reg32) word, in(reg32) low, in(reg32) high, in(reg32) bytes,
+                options(pure, nomem, nostack),
+            );
+        }
+        word
+    }
+
     #[inline(always)]
     pub fn unpack_f16(word: u32) -> [f32; 2] {
         let (low, high);

@@ -3,6 +3,7 @@
 //! "The contract" in a `SAFETY` comment is the launch contract in [`crate::abi`]. It is also the
 //! safety condition of every kernel here.
 
+pub mod compact;
 pub mod control;
 pub mod cross_entropy;
 pub mod lamb;

@@ -5,11 +5,13 @@
 
 pub mod adagrad;
 pub mod adam;
+pub mod compact;
 pub mod cross_entropy;
 pub mod lamb;
 pub mod loss_scale;
 pub mod norm;
 pub mod novograd;
+pub mod random;
 mod real;
 pub mod sgd;
 pub mod special;

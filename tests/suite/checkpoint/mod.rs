@@ -1,6 +1,6 @@
 //! Saving and loading optimizers and scalers.
 
-mod file;
+pub mod file;
 mod format;
 mod refusals;
 mod resume;

@@ -142,6 +142,12 @@ pub mod convert {
         u32::from(low) | u32::from(high) << 16
     }
 
+    #[inline]
+    pub fn permute(low: u32, high: u32, bytes: u32) -> u32 {
+        let all = (u64::from(low) | u64::from(high) << 32).to_le_bytes();
+        u32::from_le_bytes([0, 4, 8, 12].map(|digit| all[(bytes >> digit & 7) as usize]))
+    }
+
     pub fn unpack_f16(word: u32) -> [f32; 2] {
         split(word).map(|bits| f16::from_bits(bits).to_f32())
     }

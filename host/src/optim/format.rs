@@ -1,0 +1,157 @@
+//! The formats of an optimizer's state, and the tensors that each has.
+
+use std::ops::Range;
+
+use fusedstep_kernels::rules::compact::{BLOCK_LEN, Compact};
+use safetensors::Dtype;
+use serde::{Deserialize, Serialize};
+
+use crate::{Algorithm, DType, Error, Result, State};
+
+/// How an [`Optimizer`](crate::Optimizer) stores its state. The update itself is always the same,
+/// in `f32`. A smaller format frees memory and moves fewer bytes in a step.
+///
+/// All but `Full` are for [`Adam`](crate::Adam) and [`Sgd`](crate::Sgd) with `bf16` parameters.
+/// The parameter is then the upper half of its own master weight, and the optimizer keeps only the
+/// *remainder*. The sizes below are AdamW's, with the parameter and a `bf16` gradient.
+///
+/// ```
+/// use fusedstep::{Adam, Buffer, Device, Optimizer, StateFormat, Stream, Update, bf16};
+///
+/// let stream = Stream::new(&Device::emulator())?;
+/// let mut weight = Buffer::from_slice(&stream, &[bf16::ONE])?;
+/// let mut optimizer = Optimizer::builder(&stream)
+///     .group("all", Adam::new(1e-3), [("weight", &weight)])
+///     .state_format(StateFormat::EightBit)
+///     .build()?;
+/// let grad = Buffer::from_slice(&stream, &[bf16::ONE])?;
+/// optimizer.step(&stream, [Update::new(&mut weight, &grad)])?;
+///
+/// // The update is too small for a bf16, but it is not lost.
+/// assert_eq!(weight.to_vec(&stream)?, [bf16::ONE]);
+/// assert!((optimizer.read_master(&stream, "weight", &weight)?[0] - 0.999).abs() < 2e-5);
+/// # Ok::<(), fusedstep::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum StateFormat {
+    /// `f32` moments and master weights: 16 bytes a parameter.
+    #[default]
+    Full,
+    /// A 16-bit remainder: 14 bytes. Master weights and moments have the same bits as with `Full`.
+    Remainder,
+    /// That, with `bf16` moments, rounded stochastically: 10 bytes. Not for AMSGrad.
+    Bf16Moments,
+    /// An 8-bit remainder, and 8-bit moments on a logarithmic scale that 32 neighbours share, all
+    /// rounded stochastically: 7⅛ bytes. Not for AMSGrad.
+    EightBit,
+}
+
+/// One of the tensors that are kept for a parameter.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Part {
+    State(State),
+    Remainder,
+    /// For each block, the floor of each of this many moments.
+    Floors(usize),
+}
+
+impl Part {
+    /// Its name in checkpoints.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::State(state) => state.name(),
+            Self::Remainder => "remainder",
+            Self::Floors(_) => "floors",
+        }
+    }
+
+    /// Its length for a parameter of `len` elements.
+    pub fn len(self, len: usize) -> usize {
+        match self {
+            Self::State(State::RunningNorm) => 1,
+            Self::Floors(moments) => len.div_ceil(BLOCK_LEN) * moments,
+            _ => len,
+        }
+    }
+}
+
+impl StateFormat {
+    pub(super) fn compact(self) -> Option<Compact> {
+        match self {
+            Self::Full => None,
+            Self::Remainder => Some(Compact::Remainder),
+            Self::Bf16Moments => Some(Compact::Bf16Moments),
+            Self::EightBit => Some(Compact::EightBit),
+        }
+    }
+
+    /// Whether it rounds what it stores.
+    pub(super) fn is_lossy(self) -> bool {
+        matches!(self, Self::Bf16Moments | Self::EightBit)
+    }
+
+    /// Refuses a parameter that cannot have its state in this format.
+    pub(super) fn check<A: Algorithm>(self, name: &str, dtype: DType, settings: &A) -> Result<()> {
+        if self == Self::Full {
+            return Ok(());
+        }
+        let refuse = |subject: String, expected| {
+            let (setting, value) = ("`state_format`".into(), format!("{self:?} for {subject}"));
+            Err(Error::InvalidSetting { setting, value, expected })
+        };
+        if A::COMPACT_KERNELS.is_none() {
+            return refuse(A::NAME.into(), "Full, or use Adam or SGD");
+        }
+        if dtype != DType::Bf16 {
+            return refuse(
+                format!("`{name}`, which is {dtype}"),
+                "Full, or use only bf16 parameters",
+            );
+        }
+        // A running maximum would keep every upward rounding.
+        if self.is_lossy() && settings.used_states().contains(&State::MaxSecondMoment) {
+            return refuse(format!("`{name}`, which uses AMSGrad"), "Full or Remainder");
+        }
+        Ok(())
+    }
+
+    /// What is kept for a parameter of this type, in a group with these settings.
+    pub(super) fn parts<A: Algorithm>(self, dtype: DType, settings: &A) -> Vec<Part> {
+        let moments = settings.used_states();
+        let mut parts: Vec<_> = moments.iter().copied().map(Part::State).collect();
+        parts.extend(match self {
+            Self::Full => (dtype != DType::F32).then_some(Part::State(State::MasterWeights)),
+            _ => Some(Part::Remainder),
+        });
+        if self == Self::EightBit && !moments.is_empty() {
+            parts.push(Part::Floors(moments.len()));
+        }
+        parts.extend(settings.tensor_norm().map(|_| Part::State(State::RunningNorm)));
+        parts
+    }
+
+    /// The type of a part's elements.
+    pub(super) fn dtype(self, part: Part) -> Dtype {
+        match (part, self) {
+            (Part::State(_), Self::Full | Self::Remainder) => Dtype::F32,
+            (Part::State(_), Self::Bf16Moments) => Dtype::BF16,
+            (Part::State(_), Self::EightBit) => Dtype::U8,
+            (Part::Remainder, Self::EightBit) => Dtype::I8,
+            (Part::Remainder, _) => Dtype::I16,
+            (Part::Floors(_), _) => Dtype::BF16,
+        }
+    }
+
+    /// The size of a part's elements.
+    pub(super) fn size(self, part: Part) -> usize {
+        self.dtype(part).bitsize() / 8
+    }
+
+    /// A part's bytes for these of a parameter's elements, which start with a block.
+    pub(super) fn bytes(self, part: Part, elements: Range<usize>) -> Range<usize> {
+        let offset = |element| part.len(element).saturating_mul(self.size(part));
+        offset(elements.start)..offset(elements.end)
+    }
+}

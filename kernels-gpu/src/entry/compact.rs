@@ -1,0 +1,269 @@
+//! The update of `bf16` parameters with compact state: decode, apply the same rule, encode.
+
+use super::tuning::{Bf16MomentsTiling, EightBitTiling, UpdateTiling};
+use super::update::Tensor;
+use crate::abi::{CompactArgs, Format, Operand};
+use crate::collective::chunk::{PackWork, Place, Tiling};
+use crate::collective::pack::Pack;
+use crate::collective::reduce;
+use crate::device::convert::unpack_bf16;
+use crate::device::thread;
+use crate::rules::compact::{BLOCK_LEN, Compact, Floor, Moment};
+use crate::rules::random::Generator;
+use crate::rules::{Element, MAX_STATES, Rule};
+
+/// [`Compact::Remainder`].
+#[inline(always)]
+pub unsafe fn remainder<Step: Rule<Real = f32>>(args: &CompactArgs) {
+    // SAFETY: the contract.
+    unsafe { update::<Step, _, _, _>(args, Compact::Remainder, UpdateTiling {}) }
+}
+
+/// [`Compact::Bf16Moments`].
+#[inline(always)]
+pub unsafe fn bf16_moments<Step: Rule<Real = f32>>(args: &CompactArgs) {
+    // SAFETY: the contract.
+    unsafe { update::<Step, _, _, _>(args, Compact::Bf16Moments, Bf16MomentsTiling {}) }
+}
+
+/// [`Compact::EightBit`].
+#[inline(always)]
+pub unsafe fn eight_bit<Step: Rule<Real = f32>>(args: &CompactArgs) {
+    // SAFETY: the contract.
+    unsafe { update::<Step, _, _, _>(args, Compact::EightBit, EightBitTiling {}) }
+}
+
+/// # Safety
+/// The contract holds for `args`, whose state is in `format`, and the launch has this tiling.
+#[inline(always)]
+unsafe fn update<Step: Rule<Real = f32>, const THREADS: u32, const N: usize, const PACKS: usize>(
+    args: &CompactArgs,
+    format: Compact,
+    _: Tiling<THREADS, N, PACKS>,
+) {
+    // SAFETY: the contract gives this block its span, in columns that cover it. All its threads
+    // take the same branches.
+    unsafe {
+        let span = Tiling::<THREADS, N, PACKS>::span(args.update.chunks, thread::block_idx_x());
+        // Before the rest, or these loads would be put off, and cost another wait for memory.
+        let floors = args.update.state[MAX_STATES - 1].read(span.tensor);
+        let random = Generator::new(args.keys.read(span.tensor), args.counters.read(span.tensor));
+        let mut tensor = Tensor::<Step>::read(&args.update, span.tensor);
+        if span.is_empty() || !tensor.step.active {
+            return;
+        }
+        let aligned =
+            Pack::<N>::are_aligned::<f32, _>([tensor.copy.known_as(Format::Bf16), tensor.grad]);
+
+        // The usual case is compiled apart, so that it tests nothing.
+        let usual = tensor.grad.is_present()
+            & (tensor.grad.format() == Format::Bf16)
+            & tensor.state[0].is_present()
+            & tensor.state[Step::STATES.min(2) - 1].is_present();
+        if usual & aligned & Tiling::<THREADS, N, PACKS>::fills(span) {
+            tensor.grad = tensor.grad.known_as(Format::Bf16);
+            let work = Work::<Step, N> { format, tensor, floors, random, aligned: true };
+            Tiling::<THREADS, N, PACKS>::whole_packs(span, &work);
+        } else {
+            let work = Work::<Step, N> { format, tensor, floors, random, aligned };
+            Tiling::<THREADS, N, PACKS>::ragged_packs(span, &work);
+        }
+    }
+}
+
+/// One tensor's update, in packs of `N`. Its operands meet the contract.
+struct Work<Step: Rule, const N: usize> {
+    format: Compact,
+    tensor: Tensor<Step>,
+    floors: Operand,
+    random: Generator,
+    /// Whether the caller's tensors are. The state always is.
+    aligned: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Loaded<const N: usize> {
+    param: Pack<N>,
+    grad: Pack<N>,
+    grad_format: Format,
+    remainder: Pack<N>,
+    moments: [Pack<N>; MAX_STATES],
+    floors: Pack<1>,
+}
+
+impl<Step: Rule<Real = f32>, const N: usize> Work<Step, N> {
+    /// Only `f32` moments leave room for AMSGrad's third.
+    #[inline(always)]
+    fn moments(&self) -> usize {
+        if self.format == Compact::Remainder { Step::STATES } else { Step::STATES.min(2) }
+    }
+
+    #[inline(always)]
+    fn has_floors(&self) -> bool {
+        self.format == Compact::EightBit && self.tensor.state[0].is_present()
+    }
+
+    #[inline(always)]
+    fn is_wide(&self, place: Place) -> bool {
+        self.aligned && place.len == N as u32
+    }
+
+    #[inline(always)]
+    fn decode(&self, loaded: &Loaded<N>, lane: usize) -> Element<f32> {
+        let remainder = loaded.remainder.codes(self.format.remainder_bytes())[lane];
+        let floors = unpack_bf16(loaded.floors.codes(4)[0]);
+        // As AMSGrad's maximum, −∞ lets the compiler drop the comparison.
+        let mut state = [f32::NEG_INFINITY; MAX_STATES];
+        for which in 0..MAX_STATES {
+            if which < self.moments() {
+                let code = loaded.moments[which].codes(self.format.moment_bytes())[lane];
+                state[which] = self.format.decode(Moment(which), code, Floor(floors[which % 2]));
+            }
+        }
+        Element { param: Compact::join(loaded.param.codes(2)[lane], remainder), state }
+    }
+
+    /// # Safety
+    /// `place` is this thread's alone.
+    #[inline(always)]
+    unsafe fn store_masters(&self, place: Place, masters: [f32; N], noise: [u32; N]) {
+        let (Place { index, len }, size) = (place, self.format.remainder_bytes());
+        let Tensor { weight: remainder, copy: param, .. } = self.tensor;
+        let (mut params, mut remainders) = ([0; N], [0; N]);
+        for lane in 0..N {
+            (params[lane], remainders[lane]) = self.format.split(masters[lane], noise[lane]);
+        }
+        // SAFETY: as for the load.
+        unsafe {
+            if len != 0 {
+                Pack::of_codes(remainders, size).store_sized(remainder, index, size);
+            }
+            if self.is_wide(place) {
+                return Pack::of_codes(params, 2).store_sized(param, index, 2);
+            }
+            for lane in 0..N {
+                if (lane as u32) < len {
+                    Pack::of_codes([params[lane]], 2).store_sized(param, index + lane as u64, 2);
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// `place` is this thread's alone, and every lane of the warp makes this call.
+    #[inline(always)]
+    unsafe fn store_moments(&self, place: Place, moments: [[f32; N]; MAX_STATES], noise: [u32; N]) {
+        let (Place { index, len }, size) = (place, self.format.moment_bytes());
+        let (state, mut floors) = (self.tensor.state, [Floor(0.0); MAX_STATES]);
+        // SAFETY: as for the load. A block's threads have all used its old floors by the time that
+        // they find the new, which its first thread writes.
+        unsafe {
+            for which in 0..MAX_STATES {
+                if which >= self.moments() || !state[which].is_present() {
+                    continue;
+                }
+                let (moment, values) = (Moment(which), moments[which]);
+                if self.has_floors() {
+                    floors[which] = Self::floor(values, moment);
+                }
+                let codes: [u32; N] = core::array::from_fn(|lane| {
+                    self.format.encode(moment, values[lane], floors[which], noise[lane])
+                });
+                if len != 0 {
+                    Pack::of_codes(codes, size).store_sized(state[which], index, size);
+                }
+            }
+            if self.has_floors() && len != 0 && index.is_multiple_of(BLOCK_LEN as u64) {
+                let both = floors[0].0.to_bits() >> 16 | floors[1].0.to_bits();
+                let (block, size) = (index / BLOCK_LEN as u64, 2 * self.moments());
+                Pack::of_codes([both], 4).store_sized(self.floors, block, size);
+            }
+        }
+    }
+
+    /// The floor of the block that `values` are part of.
+    ///
+    /// # Safety
+    /// Every lane of the warp makes this call.
+    #[inline(always)]
+    unsafe fn floor(values: [f32; N], moment: Moment) -> Floor {
+        let mut largest = values[0].abs();
+        for lane in 1..N {
+            largest = largest.max(values[lane].abs());
+        }
+        // SAFETY: the caller's condition. Neighbouring lanes hold neighbouring packs.
+        Floor::under(unsafe { reduce::lanes(largest, (BLOCK_LEN / N) as u32, f32::max) }, moment)
+    }
+}
+
+impl<Step: Rule<Real = f32>, const N: usize> PackWork for Work<Step, N> {
+    type Loaded = Loaded<N>;
+
+    #[inline(always)]
+    unsafe fn load(&self, place: Place) -> Loaded<N> {
+        let Tensor { grad, weight: remainder, copy: param, state, .. } = self.tensor;
+        let Place { index, len } = place;
+        let mut loaded = Loaded {
+            param: Pack::ZERO,
+            grad: Pack::ZERO,
+            grad_format: grad.format(),
+            remainder: Pack::ZERO,
+            moments: [Pack::ZERO; MAX_STATES],
+            floors: Pack::ZERO,
+        };
+        if len == 0 {
+            return loaded;
+        }
+        // SAFETY: the state has room for whole packs. The caller's tensors are read whole only
+        // where they are whole and aligned.
+        unsafe {
+            loaded.remainder = Pack::load_sized(remainder, index, self.format.remainder_bytes());
+            for which in 0..MAX_STATES {
+                if which < self.moments() && state[which].is_present() {
+                    loaded.moments[which] =
+                        Pack::load_sized(state[which], index, self.format.moment_bytes());
+                }
+            }
+            if self.has_floors() {
+                loaded.floors =
+                    Pack::load_sized(self.floors, index / BLOCK_LEN as u64, 2 * self.moments());
+            }
+            if self.is_wide(place) {
+                loaded.param = Pack::load_sized(param, index, 2);
+                loaded.grad = Pack::load::<f32>(grad, index);
+                return loaded;
+            }
+            let (mut params, mut grads) = ([0; N], [0.0; N]);
+            for lane in 0..N {
+                if (lane as u32) < len {
+                    let index = index + lane as u64;
+                    [params[lane]] = Pack::load_sized(param, index, 2).codes(2);
+                    [grads[lane]] = Pack::load::<f32>(grad, index).decode::<f32>(grad.format());
+                }
+            }
+            let (param, grad) = (Pack::of_codes(params, 2), Pack::encode(Format::F32, grads));
+            Loaded { param, grad, grad_format: Format::F32, ..loaded }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn finish(&self, place: Place, loaded: Loaded<N>) {
+        let (step, grads) = (&self.tensor.step, loaded.grad.decode(loaded.grad_format));
+        let (mut masters, mut moments) = ([0.0; N], [[0.0; N]; MAX_STATES]);
+        for lane in 0..N {
+            let new = step.rule.update(self.decode(&loaded, lane), step.gradient(grads[lane]));
+            masters[lane] = new.param;
+            for which in 0..MAX_STATES {
+                // What lies past a tensor's end must not reach its last block's floor.
+                moments[which][lane] =
+                    if (lane as u32) < place.len { new.state[which] } else { 0.0 };
+            }
+        }
+        let noise = self.random.noise(place.index / N as u64);
+        // SAFETY: the caller's conditions.
+        unsafe {
+            self.store_masters(place, masters, noise);
+            self.store_moments(place, moments, noise);
+        }
+    }
+}

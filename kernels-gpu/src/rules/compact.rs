@@ -1,0 +1,195 @@
+//! Compact forms of an optimizer's state.
+//!
+//! All rest on one fact: a float's bits, read as an integer, grow with its magnitude. So to round,
+//! add `noise`, a fraction of the last place kept in units of 2⁻³², and drop the low bits. Uniform
+//! noise rounds stochastically, without bias, and [`HALF`] to nearest.
+//!
+//! A *code* is what is stored. It is the top bytes of a `u32`, whose other bytes are zero for
+//! decoding and are dropped after encoding.
+
+use super::random::HALF;
+
+/// How the state of a `bf16` parameter is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compact {
+    /// A 16-bit remainder, and `f32` moments.
+    Remainder,
+    /// A 16-bit remainder, and `bf16` moments.
+    Bf16Moments,
+    /// An 8-bit remainder, and 8-bit moments with a [`Floor`] for each block.
+    EightBit,
+}
+
+/// The elements that share a [`Floor`].
+pub const BLOCK_LEN: usize = 32;
+
+/// Which moment, by its place in the rule's state.
+#[derive(Clone, Copy)]
+pub struct Moment(pub usize);
+
+impl Moment {
+    /// The first is an average of gradients, and the others of their squares.
+    #[inline(always)]
+    fn is_signed(self) -> bool {
+        self.0 == 0
+    }
+}
+
+const SIGN: u32 = 1 << 31;
+
+/// Readies `bits` for all but the top `bytes` to be dropped.
+#[inline(always)]
+fn round(bits: u32, bytes: usize, noise: u32) -> u32 {
+    bits.wrapping_add(noise.unbounded_shr(8 * bytes as u32))
+}
+
+impl Compact {
+    /// The size of a remainder's code.
+    #[inline(always)]
+    pub const fn remainder_bytes(self) -> usize {
+        if matches!(self, Self::EightBit) { 1 } else { 2 }
+    }
+
+    /// The size of a moment's code.
+    #[inline(always)]
+    pub const fn moment_bytes(self) -> usize {
+        match self {
+            Self::Remainder => 4,
+            Self::Bf16Moments => 2,
+            Self::EightBit => 1,
+        }
+    }
+
+    /// A master weight as the codes of the nearest `bf16` and of a signed remainder.
+    ///
+    /// Ties go away from zero. Ties to even would need 65,537 remainders.
+    #[inline(always)]
+    pub fn split(self, master: f32, noise: u32) -> (u32, u32) {
+        // A NaN's bits may be all ones, which rounding would carry out of.
+        let bits = if master.is_nan() { f32::NAN.to_bits() } else { master.to_bits() };
+        let bits = round(bits, 2 + self.remainder_bytes(), noise);
+        (round(bits, 2, HALF), bits << 16)
+    }
+
+    /// Undoes [`Self::split`].
+    #[inline(always)]
+    pub fn join(param: u32, remainder: u32) -> f32 {
+        let master = f32::from_bits(param.wrapping_add_signed(remainder as i32 >> 16));
+        // The caller may have made the parameter 0 or ∞, past which a stale remainder gives NaN.
+        if master.is_nan() { f32::from_bits(param) } else { master }
+    }
+
+    /// A moment's code. Only [`Self::EightBit`] uses `floor`, which must be its block's.
+    #[inline(always)]
+    pub fn encode(self, moment: Moment, value: f32, floor: Floor, noise: u32) -> u32 {
+        let round = |bits| round(bits, self.moment_bytes(), noise);
+        match (self, moment.is_signed()) {
+            (Self::EightBit, true) => {
+                round(floor.count_to(value.abs() + floor.0)) & !SIGN | value.to_bits() & SIGN
+            }
+            (Self::EightBit, false) => round(floor.count_to(value.max(floor.0))),
+            _ => round(value.to_bits()),
+        }
+    }
+
+    /// Undoes [`Self::encode`].
+    #[inline(always)]
+    pub fn decode(self, moment: Moment, code: u32, floor: Floor) -> f32 {
+        match (self, moment.is_signed()) {
+            (Self::EightBit, true) => {
+                (floor.count_up(code & !SIGN) - floor.0).copysign(f32::from_bits(code))
+            }
+            (Self::EightBit, false) => floor.count_up(code),
+            _ => f32::from_bits(code),
+        }
+    }
+}
+
+/// The scale of a block of 8-bit moments. It has three mantissa bits, so a `bf16` holds it.
+///
+/// A code counts up from the floor through the floats that have three mantissa bits, so it is
+/// nearly a logarithm, with eight steps for each doubling.
+///
+/// ```text
+/// m:  a sign, and 7 bits for |m| + floor         floor ≈ 2⁻¹⁶·max|m|
+/// v:  8 bits for max(v, floor)                   floor ≈ 2⁻³²·max v
+/// ```
+///
+/// So `m` can fade to exactly 0, and `v` cannot: `m/√v` is never magnified by a lost `v`. Those
+/// floats do not depend on the floor, so a `v` gains no error when its block's floor moves.
+#[derive(Clone, Copy)]
+pub struct Floor(pub f32);
+
+impl Floor {
+    /// The bit of an `f32` that one count adds.
+    const PLACE: u32 = 20;
+
+    /// For a block whose largest magnitude is `largest`.
+    #[inline(always)]
+    pub fn under(largest: f32, moment: Moment) -> Self {
+        // Leaves one code for rounding up, and in `m` one more for adding the floor.
+        let counts = if moment.is_signed() { 0x7f - 2 } else { 0xff - 1 };
+        Self(f32::from_bits(
+            (largest.to_bits() >> Self::PLACE).saturating_sub(counts) << Self::PLACE,
+        ))
+    }
+
+    /// The count in the top byte, and its fraction below that.
+    #[inline(always)]
+    fn count_to(self, value: f32) -> u32 {
+        let align = |float: f32| float.to_bits() << (24 - Self::PLACE);
+        align(value).wrapping_sub(align(self.0))
+    }
+
+    #[inline(always)]
+    fn count_up(self, code: u32) -> f32 {
+        f32::from_bits(self.0.to_bits().wrapping_add(code >> (24 - Self::PLACE)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_finite_f32_splits_and_rejoins_exactly() {
+        let wrong = |&bits: &u32| {
+            let master = f32::from_bits(bits);
+            let (param, remainder) = Compact::Remainder.split(master, HALF);
+            let joined = Compact::join(param & 0xffff_0000, remainder);
+            !master.is_nan() & (joined.to_bits() != bits)
+        };
+        let wrong_under =
+            |high: u32| (0..1 << 16).map(|low| high << 16 | low).filter(wrong).count();
+        assert_eq!((0..1 << 16).map(wrong_under).sum::<usize>(), 0);
+    }
+
+    #[test]
+    fn the_parameter_is_the_nearest_bf16_with_ties_away_from_zero() {
+        for (bits, expected) in [
+            (0x3f80_7fff, 0x3f80),
+            (0x3f80_8000, 0x3f81),
+            (0x3f81_8000, 0x3f82),
+            (0xbf80_8000, 0xbf81),
+            (0x7f7f_8000, 0x7f80),
+            (0x7fff_ffff, 0x7fc0),
+            (0xffff_ffff, 0x7fc0),
+        ] {
+            assert_eq!(Compact::Remainder.split(f32::from_bits(bits), HALF).0 >> 16, expected);
+        }
+    }
+
+    #[test]
+    fn a_blocks_largest_moment_has_a_code_at_every_size() {
+        let format = Compact::EightBit;
+        for bits in (1 << 23..0x7f60_0000_u32).step_by(1 << 19).flat_map(|bits| [bits, bits - 1]) {
+            let value = f32::from_bits(bits);
+            for (moment, noise) in [(0, 0), (0, u32::MAX), (1, 0), (1, u32::MAX)] {
+                let (moment, floor) = (Moment(moment), Floor::under(value, Moment(moment)));
+                let code = format.encode(moment, value, floor, noise) & 0xff00_0000;
+                let ratio = format.decode(moment, code, floor) / value;
+                assert!((0.87..1.15).contains(&ratio), "{value:e} became {ratio} times that");
+            }
+        }
+    }
+}
