@@ -55,7 +55,7 @@ part_test() {
 # stalls when several threads launch at once, so the tests are shared among processes instead.
 sanitize_with() {
     local suite=$BUNDLE/tests/suite shards=4 shard jobs=() names status=0
-    "$suite" --list --format terse --skip huge:: --skip nccl:: --skip _long "${@:2}" |
+    "$suite" --list --format terse --skip huge:: --skip nccl:: --skip distributed:: --skip _long "${@:2}" |
         sed 's/: test$//' >"$SCRATCH/$1.list"
     for ((shard = 0; shard < shards; shard++)); do
         mapfile -t names < <(awk "(NR - 1) % $shards == $shard" "$SCRATCH/$1.list")

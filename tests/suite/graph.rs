@@ -4,12 +4,15 @@ use std::iter::zip;
 use std::num::ParseIntError;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use fusedstep::distributed::InProcess;
 use fusedstep::ops::{Norm, Step, StepTensors};
 use fusedstep::{
     Adam, Buffer, DType, Device, Error, GradAccumulator, Graph, LossScale, LossScaler, NormType,
     Plan, Sgd, Stream, Update,
 };
 
+use crate::distributed::run::MODES;
+use crate::distributed::step::a_graph_matches_eager_steps;
 use crate::support::*;
 
 for_each_algorithm!(replays_have_the_bits_of_eager_steps, eager_steps_do_not_disturb_a_graph);
@@ -221,4 +224,10 @@ fn closures_can_fail_with_their_own_errors() {
         let error = refusal(outcome, &["invalid digit"]);
         assert!(matches!(&error, Error::External(own) if own.is::<ParseIntError>()), "{error:?}");
     }
+}
+
+#[test]
+fn a_lone_rank_can_be_captured() -> Outcome {
+    let lone = || InProcess::group(1).remove(0);
+    MODES.into_iter().try_for_each(|mode| a_graph_matches_eager_steps(mode, lone()))
 }

@@ -7,6 +7,7 @@ use std::{fmt, panic, ptr, thread};
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::result::ctx;
+use cudarc::driver::sys::CUcontext;
 use cudarc::nccl::result::{self as nccl, NcclError};
 use cudarc::nccl::sys::{self, ncclDataType_t as Type, ncclRedOp_t::ncclSum};
 
@@ -57,16 +58,29 @@ pub struct Nccl(Arc<Member>);
 struct Member {
     /// NCCL allows one thread at a time.
     handle: Mutex<Handle>,
-    context: Arc<CudaContext>,
+    /// Keeps the context alive.
     device: Device,
     rank: usize,
     size: usize,
 }
 
-struct Handle(sys::ncclComm_t);
+struct Handle {
+    group: sys::ncclComm_t,
+    context: CUcontext,
+}
 
-// SAFETY: any thread may use a communicator, as long as no other is.
+// SAFETY: any thread may use a context, and a communicator as long as no other is.
 unsafe impl Send for Handle {}
+
+impl Handle {
+    /// Makes its context current until the guard drops.
+    fn enter(&self) -> Result<CallersContext> {
+        let callers = CallersContext::save()?;
+        // SAFETY: it is the primary context of the member's device.
+        unsafe { ctx::set_current(self.context) }.map_err(driver_error("cuCtxSetCurrent"))?;
+        Ok(callers)
+    }
+}
 
 impl Nccl {
     /// Joins the group `id` as `rank` of `size`, and waits for all the others to join.
@@ -85,13 +99,13 @@ impl Nccl {
         // This makes the context current, which is how NCCL learns the GPU.
         let context =
             CudaContext::new(ordinal).map_err(driver_error("cuDevicePrimaryCtxRetain"))?;
-        let (mut handle, id) =
+        let (mut group, id) =
             (ptr::null_mut(), sys::ncclUniqueId { internal: bytemuck::cast(id.0) });
-        // SAFETY: `handle` can be written, and the numbers are in range.
-        unsafe { nccl::comm_init_rank(&mut handle, size as c_int, id, rank as c_int) }
+        // SAFETY: `group` can be written, and the numbers are in range.
+        unsafe { nccl::comm_init_rank(&mut group, size as c_int, id, rank as c_int) }
             .map_err(failed("ncclCommInitRank"))?;
-        let handle = Mutex::new(Handle(handle));
-        Ok(Self(Arc::new(Member { handle, context, device: device.clone(), rank, size })))
+        let handle = Mutex::new(Handle { group, context: context.cu_ctx() });
+        Ok(Self(Arc::new(Member { handle, device: device.clone(), rank, size })))
     }
 
     /// Calls `queue` with NCCL's names for the communicator and for `stream`.
@@ -103,9 +117,9 @@ impl Nccl {
         self.0.device.require_same(stream.device(), "the communicator")?;
         let raw = stream.queue()?.raw().0;
         stream.retain(&self.0);
-        let _restore = CallersContext::save()?;
-        self.0.context.bind_to_thread().map_err(driver_error("cuCtxSetCurrent"))?;
-        queue(self.0.handle.lock().unwrap_or_else(PoisonError::into_inner).0, raw.cast())
+        let handle = self.0.handle.lock().unwrap_or_else(PoisonError::into_inner);
+        let _restore = handle.enter()?;
+        queue(handle.group, raw.cast())
     }
 }
 
@@ -168,19 +182,18 @@ impl fmt::Debug for Nccl {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        let _restore = CallersContext::save();
-        let _ = self.context.bind_to_thread();
-        let handle = self.handle.get_mut().unwrap_or_else(PoisonError::into_inner).0;
+        let handle = self.handle.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let (group, _restore) = (handle.group, handle.enter());
         // SAFETY: the handle is ours, and every graph that used it has gone. Destroying lets queued
         // work finish, which after a panic the other ranks may never join.
         let _ = unsafe {
-            if thread::panicking() { nccl::comm_abort(handle) } else { nccl::comm_destroy(handle) }
+            if thread::panicking() { nccl::comm_abort(group) } else { nccl::comm_destroy(group) }
         };
     }
 }
 
 /// Makes the thread's current context current again when it is dropped.
-struct CallersContext(cudarc::driver::sys::CUcontext);
+struct CallersContext(CUcontext);
 
 impl CallersContext {
     fn save() -> Result<Self> {

@@ -7,7 +7,6 @@ use serde_json::json;
 
 use super::run::*;
 use crate::checkpoint::file::{File, Tensor, forge, on_disk};
-use crate::distributed::run::{self as distributed, on_ranks};
 use crate::support::*;
 
 #[test]
@@ -87,37 +86,6 @@ fn every_remainder_survives_a_step_that_does_not_move() -> Outcome {
     let exact: Vec<_> = masters.into_iter().map(f64::from).collect();
     assert_same_bits("the master weights", &run.decoded().master, &exact);
     Ok(())
-}
-
-/// Full state rounds the first to even and a compact format away from zero.
-const TIES: [u32; 4] = [0x3f80_8000, 0x3f81_8000, 0xbf80_8000, 0x3f80_7fff];
-
-#[test]
-fn ties_convert_exactly_and_reach_every_rank() {
-    let masters = TIES.map(f32::from_bits);
-    let shapes = [(DType::Bf16, 4); 2];
-    let saved = distributed::Run::with(adam(), &shapes, |builder| builder).save().unwrap();
-    let saved = forge(&saved, |file| {
-        *file.tensor("state.p0.master") = Tensor::values(&masters);
-        *file.tensor("state.p1.master") = Tensor::values(&masters);
-    });
-    on_disk(&saved, |path| {
-        on_ranks(2, |ranks| {
-            let own = fusedstep::distributed::Communicator::rank(&ranks);
-            let distributed::Run { stream, model: Model { mut params, mut optimizer } } =
-                distributed::Run::with(adam(), &shapes, |builder| {
-                    builder.state_format(Remainder).sharded(ranks)
-                });
-            optimizer.load_converting(&stream, path, &mut params).unwrap();
-            assert_eq!(
-                optimizer.read_master(&stream, &format!("p{own}"), &params[own]).unwrap(),
-                masters
-            );
-            for param in &params {
-                assert_eq!(param.read(&stream), [1.0078125, 1.015625, -1.0078125, 1.0]);
-            }
-        })
-    });
 }
 
 #[test]

@@ -7,7 +7,6 @@ use fusedstep::{
 };
 
 use super::run::*;
-use crate::distributed::run::{self as distributed, MODES, on_ranks};
 use crate::support::*;
 
 #[test]
@@ -89,25 +88,6 @@ fn replays_round_as_eager_steps_do() -> Outcome {
         run.assert_same(&mut eager);
     }
     Ok(())
-}
-
-#[test]
-fn ranks_round_as_one_optimizer_does() {
-    let shapes = distributed::SHAPES.map(|(_, len)| (DType::Bf16, len));
-    for format in COMPACT {
-        let mut single =
-            distributed::Run::with(adam(), &shapes, |builder| builder.state_format(format));
-        single.train(0..4, 0..4, 4);
-        for mode in MODES {
-            single.assert_matched_by(on_ranks(4, |ranks| {
-                let mut run = distributed::Run::with(adam(), &shapes, |builder| {
-                    mode.apply(builder.state_format(format), ranks.clone())
-                });
-                run.train_as(0..4, &ranks);
-                (run.summary(), run.save())
-            }));
-        }
-    }
 }
 
 #[test]

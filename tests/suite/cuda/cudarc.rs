@@ -1,4 +1,6 @@
 //! cudarc's streams and slices.
+//!
+//! Its first stream waits for the whole context, which would spoil another test's capture.
 
 use std::sync::Arc;
 
@@ -45,15 +47,17 @@ impl Trainer {
 
 #[test]
 fn each_kind_of_stream_steps_slices_in_place() -> Outcome {
-    let context = context();
-    for theirs in
-        [context.default_stream(), context.per_thread_stream(), context.new_stream().unwrap()]
-    {
-        let mut trainer = Trainer::on(&theirs)?;
-        trainer.step(&theirs.clone_htod(&[1.0_f32, 2.0]).unwrap())?;
-        assert_eq!(theirs.clone_dtoh(&trainer.weight).unwrap(), [1.0, 0.75, 0.5, 1.0]);
-    }
-    Ok(())
+    alone(|| {
+        let context = context();
+        for theirs in
+            [context.default_stream(), context.per_thread_stream(), context.new_stream().unwrap()]
+        {
+            let mut trainer = Trainer::on(&theirs)?;
+            trainer.step(&theirs.clone_htod(&[1.0_f32, 2.0]).unwrap())?;
+            assert_eq!(theirs.clone_dtoh(&trainer.weight).unwrap(), [1.0, 0.75, 0.5, 1.0]);
+        }
+        Ok(())
+    })
 }
 
 mod held_back {
@@ -90,29 +94,31 @@ mod held_back {
 
 #[test]
 fn uses_that_cudarc_could_not_track_are_refused() -> Outcome {
-    let theirs = context().new_stream().unwrap();
-    assert_refused!(
-        CudarcStream::new(&Device::emulator(), theirs.clone()),
-        WrongDevice,
-        "emulator"
-    );
-    let Trainer { stream: ours, mut sgd, mut weight } = Trainer::on(&theirs)?;
+    alone(|| {
+        let theirs = context().new_stream().unwrap();
+        assert_refused!(
+            CudarcStream::new(&Device::emulator(), theirs.clone()),
+            WrongDevice,
+            "emulator"
+        );
+        let Trainer { stream: ours, mut sgd, mut weight } = Trainer::on(&theirs)?;
 
-    let stranger = context().default_stream().alloc_zeros::<f32>(2).unwrap();
-    let lent = ours.scope(|scope| scope.view(&stranger).map(drop));
-    assert_refused!(lent, WrongDevice, "another `CudaContext`");
-    assert_refused!(
-        ours.scope(|scope| scope.view(&weight)?.to_vec(&stream())),
-        WrongStream,
-        "lent"
-    );
-    let mut middle = weight.slice_mut(1..3);
-    let captured = ours.scope(|scope| {
-        let update = Update::without_grad(scope.view_mut(&mut middle)?);
-        Graph::capture(&device(), |stream| sgd.step(stream, [update]))
-    });
-    assert_refused!(captured, WrongStream, "`w`");
-    Ok(())
+        let stranger = context().default_stream().alloc_zeros::<f32>(2).unwrap();
+        let lent = ours.scope(|scope| scope.view(&stranger).map(drop));
+        assert_refused!(lent, WrongDevice, "another `CudaContext`");
+        assert_refused!(
+            ours.scope(|scope| scope.view(&weight)?.to_vec(&stream())),
+            WrongStream,
+            "lent"
+        );
+        let mut middle = weight.slice_mut(1..3);
+        let captured = ours.scope(|scope| {
+            let update = Update::without_grad(scope.view_mut(&mut middle)?);
+            Graph::capture(&device(), |stream| sgd.step(stream, [update]))
+        });
+        assert_refused!(captured, WrongStream, "`w`");
+        Ok(())
+    })
 }
 
 #[test]

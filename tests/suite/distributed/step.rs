@@ -1,6 +1,6 @@
 //! Ranks step as one optimizer would on their average gradient.
 
-use fusedstep::distributed::{Communicator, InProcess, copy_from_first};
+use fusedstep::distributed::{Communicator, copy_from_first};
 use fusedstep::{Adam, DType, Error, Graph, Sgd, State, Stream};
 
 use super::run::{MODES, Mode, Run, SHAPES, on_ranks};
@@ -139,10 +139,4 @@ pub fn a_graph_matches_eager_steps(mode: Mode, ranks: impl Communicator) -> Outc
     let values = run.model.params.iter().map(|param| param.read(&run.stream));
     assert_eq!(values.collect::<Vec<_>>(), single.params());
     Ok(())
-}
-
-#[test]
-fn a_lone_rank_can_be_captured() -> Outcome {
-    let lone = || InProcess::group(1).remove(0);
-    MODES.into_iter().try_for_each(|mode| a_graph_matches_eager_steps(mode, lone()))
 }
