@@ -129,23 +129,24 @@ kernels! {
     }
     /// Weight norm of rows of `f32`.
     rows_f32 {
-        forward(RowArgs) = weight_norm::rows::<f32, 4, false>, rows(4, false);
-        backward(RowArgs) = weight_norm::rows::<f32, 4, true>, rows(4, true);
+        forward(RowArgs) = weight_norm::rows::<f32, 4, ROW_PACKS, false>, rows(4, false);
+        backward(RowArgs) = weight_norm::rows::<f32, 4, ROW_PACKS, true>, rows(4, true);
+        deep_backward(RowArgs) = weight_norm::rows::<f32, 4, DEEP_ROW_PACKS, true>, DEEP_ROWS;
     }
     /// Weight norm of rows of `f64`.
     rows_f64 {
-        forward(RowArgs) = weight_norm::rows::<f64, 2, false>, rows(2, false);
-        backward(RowArgs) = weight_norm::rows::<f64, 2, true>, rows(2, true);
+        forward(RowArgs) = weight_norm::rows::<f64, 2, ROW_PACKS, false>, rows(2, false);
+        backward(RowArgs) = weight_norm::rows::<f64, 2, ROW_PACKS, true>, rows(2, true);
     }
     /// Weight norm of rows of `f16`.
     rows_f16 {
-        forward(RowArgs) = weight_norm::rows::<F16, 8, false>, rows(8, false);
-        backward(RowArgs) = weight_norm::rows::<F16, 8, true>, rows(8, true);
+        forward(RowArgs) = weight_norm::rows::<F16, 8, ROW_PACKS, false>, rows(8, false);
+        backward(RowArgs) = weight_norm::rows::<F16, 8, ROW_PACKS, true>, rows(8, true);
     }
     /// Weight norm of rows of `bf16`.
     rows_bf16 {
-        forward(RowArgs) = weight_norm::rows::<Bf16, 8, false>, rows(8, false);
-        backward(RowArgs) = weight_norm::rows::<Bf16, 8, true>, rows(8, true);
+        forward(RowArgs) = weight_norm::rows::<Bf16, 8, ROW_PACKS, false>, rows(8, false);
+        backward(RowArgs) = weight_norm::rows::<Bf16, 8, ROW_PACKS, true>, rows(8, true);
     }
     /// Weight norm of short rows of `f32`.
     short_rows_f32 {

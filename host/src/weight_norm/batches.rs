@@ -10,7 +10,7 @@ use fusedstep_kernels::kernel::{Grid, Kernel};
 use fusedstep_kernels::list;
 
 use super::Layer;
-use super::strategy::{self, CACHED_KIB, Strategy};
+use super::strategy::{self, CACHED_KIB, RowKernel, Strategy};
 use super::tiles::Tiles;
 use crate::memory::{Array, host_vec};
 use crate::plan::{Launcher, Slot};
@@ -190,10 +190,10 @@ impl Batches {
                 (layer.slices() as u64).div_ceil(rows_per_block.into())
             });
             match strategy::choose(layer, backward) {
-                Strategy::Rows(mut geometry) => {
+                Strategy::Rows(kernel, mut geometry) => {
                     geometry.streaming &= !fits_cache;
                     // Small teams in a large block would leave most of it idle.
-                    let key = (format, row_threads(&geometry) > TILE_THREADS);
+                    let key = (format, kernel, row_threads(&geometry) > TILE_THREADS);
                     rows.entry(key).or_default().push(Placed {
                         layer: index,
                         geometry,
@@ -214,12 +214,16 @@ impl Batches {
         }
 
         let (mut batches, pass) = (Self::default(), usize::from(backward));
-        for ((format, _), group) in rows {
+        for ((format, kernel, _), group) in rows {
+            let kernel = match kernel {
+                RowKernel::Plain => ROWS[format][pass],
+                RowKernel::Deep => &list::rows_f32::deep_backward,
+            };
             let threads =
                 group.iter().map(|member| row_threads(&member.geometry)).fold(0, u32::max);
             let grid = (group.iter().map(|member| member.blocks), threads);
             let tables = |blocks| MemberTables::new(stream, &group, blocks);
-            batches.rows.push(Batch::new(stream, ROWS[format][pass], grid, tables)?);
+            batches.rows.push(Batch::new(stream, kernel, grid, tables)?);
         }
         for (format, group) in short_rows {
             let grid = (group.iter().map(|member| member.blocks), TILE_THREADS);

@@ -1,12 +1,13 @@
 //! Chooses how blocks cover a layer. It depends only on the shape and type, and so do the bits.
 
 use fusedstep_kernels::abi::{
-    Divisor, MAX_SHORT_ROWS, ROW_PACKS, RowGeometry, Segments, ShortRowGeometry, TILE_THREADS,
-    max_row_threads,
+    DEEP_ROW_PACKS, Divisor, MAX_DEEP_ROW_THREADS, MAX_SHORT_ROWS, ROW_PACKS, RowGeometry,
+    Segments, ShortRowGeometry, TILE_THREADS, max_row_threads,
 };
 
 use super::Layer;
 use super::tiles::Tiles;
+use crate::DType;
 
 pub const THREADS: u64 = TILE_THREADS as u64;
 pub const WARP: u64 = 32;
@@ -31,10 +32,21 @@ const SHORT_PACKS: u64 = 7;
 const SHORT_RAGGED_PACKS: u64 = 128;
 
 pub enum Strategy {
-    Rows(RowGeometry),
+    Rows(RowKernel, RowGeometry),
     ShortRows(ShortRowGeometry),
     Tiles(Tiles),
 }
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum RowKernel {
+    Plain,
+    /// For long rows of `f32` going backward, of which too few would fit on a multiprocessor.
+    Deep,
+}
+
+const _: () = assert!(
+    max_row_threads(4, true) as usize * ROW_PACKS <= MAX_DEEP_ROW_THREADS as usize * DEEP_ROW_PACKS
+);
 
 /// A layer's sizes, and the elements in one 16-byte pack.
 #[derive(Clone, Copy)]
@@ -74,13 +86,15 @@ pub fn choose(layer: &Layer, backward: bool) -> Strategy {
         Strategy::Tiles(Tiles::new(sizes, backward))
     } else if (1..=short_limit).contains(&inner) {
         Strategy::ShortRows(short_rows(sizes))
+    } else if backward && layer.dtype() == DType::F32 && row_packs > THREADS * ROW_PACKS as u64 {
+        Strategy::Rows(RowKernel::Deep, rows(sizes, row_packs, DEEP_ROW_PACKS))
     } else {
-        Strategy::Rows(rows(sizes, row_packs))
+        Strategy::Rows(RowKernel::Plain, rows(sizes, row_packs, ROW_PACKS))
     }
 }
 
-fn rows(sizes: Sizes, row_packs: u64) -> RowGeometry {
-    let needed = row_packs.div_ceil(ROW_PACKS as u64).max(SMALLEST_TEAM);
+fn rows(sizes: Sizes, row_packs: u64, thread_packs: usize) -> RowGeometry {
+    let needed = row_packs.div_ceil(thread_packs as u64).max(SMALLEST_TEAM);
     let team =
         if needed < WARP { needed.next_power_of_two() } else { needed.next_multiple_of(WARP) };
     RowGeometry {

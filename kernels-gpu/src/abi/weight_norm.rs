@@ -15,6 +15,11 @@ pub const MAX_TILE_SLICES: u32 = 4 * TILE_THREADS;
 pub const MAX_SHORT_ROWS: u32 = 6 * TILE_THREADS;
 /// The 16-byte packs of each input that a thread of a row or short-row kernel holds.
 pub const ROW_PACKS: usize = 4;
+/// The same for the deep row kernel. Fewer threads leave more of the registers for data, so two
+/// rows of 11,264 `f32` and their gradients fit on a multiprocessor, or four of 4,608.
+pub const DEEP_ROW_PACKS: usize = 9;
+/// The most threads in a block of the deep row kernel, which allows each 96 registers.
+pub const MAX_DEEP_ROW_THREADS: u32 = 640;
 
 /// The most threads in a block of a row kernel. The forward one for `f32` is lean enough for two
 /// smaller blocks to fit at once.
@@ -157,7 +162,7 @@ impl Divisor {
 }
 
 /// Contiguous rows, each held in the registers of one team of threads. A block may have any whole
-/// warps, up to [`max_row_threads`], that hold its rows' teams.
+/// warps, up to its kernel's limit, that hold its rows' teams.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 #[allow(missing_docs)]

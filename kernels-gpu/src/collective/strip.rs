@@ -28,24 +28,31 @@ pub struct Strip<const N: usize, const PACKS: usize> {
     step: u64,
     /// A bit for each pack that is whole and aligned.
     held: u32,
-    /// All that loose packs need, in one register. The lower half has a bit for each that is cut,
-    /// and `PACKS` higher for each that is whole but unaligned. Above it are [`Ends`]' fields, in
-    /// four bits each.
-    loose: u32,
+    /// All that loose packs need, in one register. There is a bit for each that is cut, and
+    /// `PACKS` higher for each that is whole but unaligned. From [`Self::ENDS`] are [`Ends`]' fields,
+    /// in four bits each. Where it is `None`, the code for loose packs is not compiled.
+    loose: Option<u32>,
 }
 
 impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
+    const ENDS: u32 = 2 * PACKS as u32;
+
     /// The packs from element `first` on. It and `step` are multiples of `N`.
     #[inline(always)]
     pub fn new(first: u64, step: u64, ends: Ends, aligned: bool) -> Self {
-        const { assert!(N <= 8 && PACKS <= 8) };
+        const { assert!(N <= 8 && PACKS <= 10) };
         let Ends { head, whole_packs, tail } = ends;
         let tail_pack = whole_packs.min(PACKS as u32);
         let cut = (u32::from(head != 0) | u32::from(tail != 0) << tail_pack) & ((1 << PACKS) - 1);
         let whole = ((1 << tail_pack) - 1) & !cut;
         let (held, unaligned) = if aligned { (whole, 0) } else { (0, whole) };
         let ends = head | tail_pack << 4 | tail << 8;
-        Self { first, step, held, loose: opaque(cut | unaligned << PACKS | ends << 16) }
+        Self {
+            first,
+            step,
+            held,
+            loose: Some(opaque(cut | unaligned << PACKS | ends << Self::ENDS)),
+        }
     }
 
     /// Thread `rank`'s share of the `len` elements from `start`, which `threads` threads take
@@ -63,11 +70,23 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
         Self::new(first, u64::from(threads.value * N as u32), ends, aligned)
     }
 
-    /// The same strip, but not to the optimiser, which would otherwise keep every pack's address.
+    /// The same as [`Self::along`] in far fewer instructions, for a run of whole, aligned packs.
     #[inline(always)]
+    pub fn along_packs(start: u64, len: u32, rank: u32, threads: u32) -> Self {
+        let (offset, step, mut held) = (rank * N as u32, threads * N as u32, 0);
+        for pack in 0..PACKS as u32 {
+            held |= u32::from(offset + pack * step < len) << pack;
+        }
+        Self { first: start + u64::from(offset), step: step.into(), held, loose: None }
+    }
+
+    /// The same strip, but not to the optimiser, which would otherwise keep every pack's address
+    /// and each of the ends.
+    #[inline(always)]
+    #[allow(clippy::map_identity, reason = "only the emulator's `opaque` is the identity")]
     pub fn afresh(self) -> Self {
         let first = u64::from(opaque(self.first as u32)) | (self.first >> 32 << 32);
-        Self { first, held: opaque(self.held), ..self }
+        Self { first, held: opaque(self.held), loose: self.loose.map(opaque), ..self }
     }
 
     #[inline(always)]
@@ -90,10 +109,12 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
     /// Calls `visit` with the number, first element and lanes of each loose pack.
     #[inline(always)]
     pub fn for_loose(&self, mut visit: impl FnMut(u32, u64, Range<u32>)) {
-        let mut left = opaque(self.loose) & 0xffff;
+        let Some(loose) = self.loose else { return };
+        let mut left = opaque(loose) & ((1 << Self::ENDS) - 1);
         while opaque(left) != 0 {
             let pack = left.trailing_zeros() % PACKS as u32;
-            let [head, tail_pack, tail] = [16, 20, 24].map(|shift| self.loose >> shift & 0xf);
+            let [head, tail_pack, tail] =
+                [0, 4, 8].map(|shift| loose >> (Self::ENDS + shift) & 0xf);
             let lanes = (if pack == 0 { head } else { 0 })..(if pack == tail_pack {
                 tail
             } else {

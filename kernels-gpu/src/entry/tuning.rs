@@ -1,7 +1,9 @@
 //! How much work each kind of kernel gives a block, and why.
 
 use super::weight_norm::shared_bytes;
-use crate::abi::{MAX_PARTIALS_PER_CHUNK, ROW_PACKS, TILE_THREADS, max_row_threads};
+use crate::abi::{
+    MAX_DEEP_ROW_THREADS, MAX_PARTIALS_PER_CHUNK, ROW_PACKS, TILE_THREADS, max_row_threads,
+};
 use crate::collective::chunk::Tiling;
 use crate::collective::reduce::SHARED_BYTES;
 use crate::kernel::Bounds;
@@ -64,6 +66,9 @@ pub const fn rows(lanes: usize, backward: bool) -> Bounds {
     let threads = max_row_threads(lanes, backward);
     Bounds { min_blocks: 1536 / threads, ..plain(threads) }
 }
+
+/// The same, with more of the row in each thread.
+pub const DEEP_ROWS: Bounds = plain(MAX_DEEP_ROW_THREADS);
 
 /// Weight norm of short rows, whose threads post every element. With rows of one element a block
 /// has few bytes in flight, so it needs as many neighbours as shared memory allows.

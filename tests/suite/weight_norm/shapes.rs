@@ -67,6 +67,9 @@ pub fn every_kind(dtype: DType) -> Vec<Shape> {
         (&[3, 300 * pack], 0),
         (&[2, 1500 * pack], 0),
         (&[5, 200 * pack + 1], 0),
+        // Rows that fill the registers of the deepest threads, whole and ragged.
+        (&[3, 1152 * pack], 0),
+        (&[3, 1150 * pack + 1], 0),
         // Rows too long for a block.
         (&[2, 4100 * pack + 1], 0),
         // Folded narrow columns, whole and split.

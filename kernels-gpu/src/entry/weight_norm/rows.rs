@@ -14,27 +14,36 @@ use crate::rules::{Real, Stored};
 
 /// A team of threads for each row: part of a warp, or several warps.
 #[inline(always)]
-pub unsafe fn rows<S: Stored, const N: usize, const BACKWARD: bool>(args: &RowArgs) {
+pub unsafe fn rows<S: Stored, const N: usize, const PACKS: usize, const BACKWARD: bool>(
+    args: &RowArgs,
+) {
     let (first, block) = (&args.work.first, thread::block_idx_x());
     // SAFETY: the contract.
     unsafe {
-        if block < first.blocks {
-            teams::<S, N, BACKWARD>(
-                Layer::in_argument(args, &first.tensors),
-                &first.geometry,
-                block,
-            );
-        } else {
+        let layer = Layer::in_argument(args, &first.tensors);
+        if block >= first.blocks {
             let (layer, geometry, block) = Layer::of_block(args, &args.work.all);
-            teams::<S, N, BACKWARD>(layer, geometry, block);
+            teams::<S, N, PACKS, BACKWARD, false>(layer, geometry, block);
+        } else if layer.is_aligned() && first.geometry.len.is_multiple_of(N as u32) {
+            // A small layer's time is mostly latency, so the usual case has its own short path.
+            teams::<S, N, PACKS, BACKWARD, true>(layer, &first.geometry, block);
+        } else {
+            teams::<S, N, PACKS, BACKWARD, false>(layer, &first.geometry, block);
         }
     }
 }
 
 /// # Safety
-/// The contract holds, and every thread of the layer's block number `block` makes this call.
+/// The contract holds, and every thread of the layer's block number `block` makes this call. If
+/// `WHOLE`, every row is whole, aligned packs.
 #[inline(always)]
-unsafe fn teams<S: Stored, const N: usize, const BACKWARD: bool>(
+unsafe fn teams<
+    S: Stored,
+    const N: usize,
+    const PACKS: usize,
+    const BACKWARD: bool,
+    const WHOLE: bool,
+>(
     layer: Layer<S, N, BACKWARD>,
     geometry: &RowGeometry,
     block: u32,
@@ -46,9 +55,12 @@ unsafe fn teams<S: Stored, const N: usize, const BACKWARD: bool>(
         layer.prefetch((row + u64::from(rows_ahead)) * u64::from(len), len, rank);
     }
     let has_row = slot < rows_per_block && row < rows;
-    let len = if has_row { len } else { 0 };
-    let strip =
-        Strip::<N, ROW_PACKS>::along(row * u64::from(len), len, rank, team, layer.is_aligned());
+    let (start, len) = (row * u64::from(len), if has_row { len } else { 0 });
+    let strip = if WHOLE {
+        Strip::<N, PACKS>::along_packs(start, len, rank, team.value)
+    } else {
+        Strip::along(start, len, rank, team, layer.is_aligned())
+    };
     let reuse = if streaming { Reuse::Never } else { Reuse::Nearby };
     // Two chains of additions hide enough latency, and more would need registers.
     let mut sums = [S::Real::ZERO; 2];
