@@ -122,6 +122,11 @@ pub enum Error {
     #[non_exhaustive]
     BadAxis { axis: usize, rank: usize },
 
+    /// A layer's inputs are not the outputs of the one before.
+    #[error("layer {layer} has {inputs} inputs; give it the {outputs} outputs of the one before")]
+    #[non_exhaustive]
+    LayersDoNotChain { layer: usize, inputs: usize, outputs: usize },
+
     /// A backward pass needs what a forward pass saves.
     #[error("there has been no forward pass; call `forward` before `backward`")]
     BackwardBeforeForward,

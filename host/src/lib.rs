@@ -42,6 +42,7 @@ mod graph;
 mod loss_scale;
 mod loss_scaler;
 mod memory;
+pub mod mlp;
 pub mod ops;
 mod optim;
 mod plan;

@@ -13,6 +13,25 @@ pub struct Bounds {
     pub shared_bytes: u32,
     /// For a multi-tensor kernel, how many blocks share one [`Chunk`](crate::abi::Chunk).
     pub blocks_per_chunk: u32,
+    /// The GPUs that run it: the same for all of a module.
+    pub target: Target,
+}
+
+impl Bounds {
+    /// For a portable kernel.
+    pub const fn new(threads: u32, min_blocks: u32, shared_bytes: u32) -> Self {
+        Self { threads, min_blocks, shared_bytes, blocks_per_chunk: 1, target: Target::Portable }
+    }
+}
+
+/// The GPUs that run a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// sm_80 and later.
+    Portable,
+    /// sm_90a alone. The kernel may start before the one ahead of it on the stream has ended, and
+    /// waits for that itself.
+    Hopper,
 }
 
 /// The size of one launch.

@@ -7,8 +7,9 @@
 //! | [`rules`] | the arithmetic, as pure functions | pointers, threads |
 //! | [`abi`] | `repr(C)` arguments, shared with the host | the back end |
 //! | `device` | everything that differs between the GPU and the emulator | any operation |
-//! | `collective` | the chunk loop and the reductions | any operation |
+//! | `collective` | the chunk loop, the reductions and tiled products | any operation |
 //! | `entry` | kernels, each joining a rule to a collective | the back end |
+//! | [`shapes`] | the tiles of the MLP's kernels, shared with the host | |
 //! | [`list`] | each kernel's name, arguments and launch bounds | |
 
 #![no_std]
@@ -30,6 +31,7 @@ mod entry;
 pub mod kernel;
 pub mod list;
 pub mod rules;
+pub mod shapes;
 
 #[cfg(not(target_arch = "nvptx64"))]
 pub use device::emulated::scheduler as emulator;

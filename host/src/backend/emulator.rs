@@ -6,10 +6,11 @@ use std::ptr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use fusedstep_kernels::emulator::Machine;
+use fusedstep_kernels::abi::{Matrix, TensorMap};
+use fusedstep_kernels::emulator::{self, Machine};
 use fusedstep_kernels::kernel::{Entry, Grid};
 
-use super::{Backend, Event, Queue, RawStream, Recording, Space};
+use super::{Abilities, Backend, Event, Queue, RawStream, Recording, Space};
 use crate::{Error, Result};
 
 /// Held for every access to emulated memory. A graph writes buffers that it does not borrow, so
@@ -31,6 +32,15 @@ pub struct Emulator {
 impl Backend for Emulator {
     fn name(&self) -> &str {
         &self.name
+    }
+
+    /// So few multiprocessors that small tests reach large tiles, and blocks that take several jobs.
+    fn abilities(&self) -> Abilities {
+        Abilities { multiprocessors: 4, hopper: true }
+    }
+
+    fn tensor_map(&self, matrix: Matrix, box_rows: u32) -> Result<TensorMap> {
+        Ok(emulator::tensor_map(matrix, box_rows))
     }
 
     fn allocate(&self, _: Space, bytes: usize) -> Result<Option<u64>> {

@@ -7,6 +7,7 @@ pub mod emulator;
 use std::ffi::c_void;
 use std::time::Duration;
 
+use fusedstep_kernels::abi::{Matrix, TensorMap};
 use fusedstep_kernels::kernel::{Entry, Grid};
 
 use crate::Result;
@@ -28,9 +29,22 @@ pub enum Space {
     Mapped,
 }
 
+/// What decides how work is cut up for a device.
+#[derive(Clone, Copy)]
+pub struct Abilities {
+    pub multiprocessors: u32,
+    /// Whether it runs kernels whose target is Hopper.
+    pub hopper: bool,
+}
+
 /// One device.
 pub trait Backend: Send + Sync {
     fn name(&self) -> &str;
+
+    fn abilities(&self) -> Abilities;
+
+    /// Describes an aligned matrix of half precision, with at least one row, to Hopper's copy engine.
+    fn tensor_map(&self, matrix: Matrix, box_rows: u32) -> Result<TensorMap>;
 
     /// Allocates a non-zero number of bytes, aligned to 256, or `None` if there is no room.
     fn allocate(&self, space: Space, bytes: usize) -> Result<Option<u64>>;

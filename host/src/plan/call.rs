@@ -124,19 +124,10 @@ impl<L> Call<'_, L> {
         items: impl IntoIterator<Item = T>,
         mut bind: impl FnMut(&mut Self, T) -> Result<()>,
     ) -> Result<()> {
-        let (mut items, expected) = (items.into_iter(), self.tensors());
-        for index in 0..expected {
+        each_of(items, self.tensors(), |index, item| {
             self.index = index;
-            let Some(item) = items.next() else {
-                return Err(Error::CountMismatch { found: index, expected });
-            };
-            bind(self, item)?;
-        }
-        // Bounded, since the iterator may be endless.
-        match items.take(1 << 20).count() {
-            0 => Ok(()),
-            extra => Err(Error::CountMismatch { found: expected + extra, expected }),
-        }
+            bind(self, item)
+        })
     }
 
     /// Checks one role of the current tensor.
@@ -273,5 +264,26 @@ impl<L> Call<'_, L> {
             unsafe { table.upload(queue) }?;
             launch(&Launcher { stream, layout, table, binding: table.live() })
         })
+    }
+}
+
+/// Calls `bind` with each item and its index, and fails unless there are as many as `expected`.
+#[inline]
+pub fn each_of<T>(
+    items: impl IntoIterator<Item = T>,
+    expected: usize,
+    mut bind: impl FnMut(usize, T) -> Result<()>,
+) -> Result<()> {
+    let mut items = items.into_iter();
+    for index in 0..expected {
+        let Some(item) = items.next() else {
+            return Err(Error::CountMismatch { found: index, expected });
+        };
+        bind(index, item)?;
+    }
+    // Bounded, since the iterator may be endless.
+    match items.take(1 << 20).count() {
+        0 => Ok(()),
+        extra => Err(Error::CountMismatch { found: expected + extra, expected }),
     }
 }

@@ -8,7 +8,7 @@ mod table;
 
 use std::fmt;
 
-pub(crate) use self::call::{Call, Roster, Types};
+pub(crate) use self::call::{Call, Roster, Types, each_of};
 pub(crate) use self::claims::{Access, Claims, Label};
 pub(crate) use self::launcher::Launcher;
 use self::layout::Layout;

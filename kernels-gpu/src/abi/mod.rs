@@ -19,6 +19,8 @@
 mod control;
 mod cross_entropy;
 mod linear;
+mod matrix;
+mod mlp;
 mod norm;
 mod pointer;
 mod ranks;
@@ -29,6 +31,8 @@ mod weight_norm;
 pub use control::*;
 pub use cross_entropy::*;
 pub use linear::*;
+pub use matrix::*;
+pub use mlp::*;
 pub use norm::*;
 pub use pointer::*;
 pub use ranks::*;

@@ -5,7 +5,7 @@
 
 use super::pack::Pack;
 use crate::abi::{CHUNK_LEN, Chunk, MAX_BLOCKS_PER_CHUNK, Operand, Ptr};
-use crate::device::convert::opaque;
+use crate::device::opaque;
 use crate::device::{WARP_SIZE, thread};
 use crate::kernel::Bounds;
 use crate::rules::Real;
@@ -67,7 +67,7 @@ impl<const THREADS: u32, const LANES: usize, const PACKS: usize> Tiling<THREADS,
         assert!(Self::BLOCKS_PER_CHUNK <= MAX_BLOCKS_PER_CHUNK);
         let (shared_bytes, blocks_per_chunk) =
             (super::reduce::SHARED_BYTES, Self::BLOCKS_PER_CHUNK);
-        Bounds { threads: THREADS, min_blocks, shared_bytes, blocks_per_chunk }
+        Bounds { blocks_per_chunk, ..Bounds::new(THREADS, min_blocks, shared_bytes) }
     }
 
     /// The span of block number `block`.

@@ -6,8 +6,7 @@
 use core::ops::Range;
 
 use crate::abi::{Format, Operand};
-use crate::device::convert::opaque;
-use crate::device::{Reuse, convert, global};
+use crate::device::{Reuse, convert, global, opaque};
 use crate::rules::Real;
 
 /// The widest access of the hardware.
@@ -178,6 +177,16 @@ impl<const N: usize> Pack<N> {
 /// For packs of exactly 16 bytes, which can be moved in part.
 impl<const N: usize> Pack<N> {
     const SIZE: usize = ACCESS_BYTES / N;
+
+    #[inline(always)]
+    pub fn from_words([a, b, c, d]: [u32; 4]) -> Self {
+        Self([a, b, c, d, 0, 0, 0, 0])
+    }
+
+    #[inline(always)]
+    pub fn words(self) -> [u32; 4] {
+        core::array::from_fn(|word| self.0[word])
+    }
 
     /// The word that a lane starts in, and its first bit there.
     #[inline(always)]

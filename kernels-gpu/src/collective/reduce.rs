@@ -40,6 +40,23 @@ pub unsafe fn lanes<R: Real>(mut value: R, width: u32, merge: impl Fn(R, R) -> R
     value
 }
 
+/// Sums each of the first `count` of `values` as [`lanes`] would.
+///
+/// # Safety
+/// As for [`lanes`].
+#[inline(always)]
+pub unsafe fn lanes_of_each<R: Real>(mut values: [R; 8], count: usize, width: u32) -> [R; 8] {
+    let mut mask = width / 2;
+    while mask != 0 {
+        for i in 0..count {
+            // SAFETY: the caller's conditions.
+            values[i] = values[i] + unsafe { shuffle_xor(values[i], mask) };
+        }
+        mask /= 2;
+    }
+    values
+}
+
 /// Reduces each of `values` over a block of `threads` threads, a power of two. `merge` is told
 /// which value it has.
 ///

@@ -8,7 +8,7 @@
 use core::ops::Range;
 
 use crate::abi::Divisor;
-use crate::device::convert::opaque;
+use crate::device::opaque;
 
 /// How much of a thread's packs lies in the run.
 #[derive(Clone, Copy)]

@@ -3,10 +3,14 @@
 //! | Module | Offers |
 //! | --- | --- |
 //! | `thread` | indices and the block barrier, under `cuda_std`'s names |
-//! | `warp` | the lane index and shuffles |
+//! | `warp` | the lane index, shuffles and the warp's barrier |
+//! | `argument` | the kernel's argument, at an offset known only at run time |
 //! | `shared` | the block's shared memory, by byte offset |
 //! | `global` | loads and stores of 2 to 16 bytes |
 //! | `counter` | counters through which blocks wait for earlier ones |
+//! | `copy` | asynchronous copies to shared memory |
+//! | `matrix` | a warp's matrix instructions |
+//! | `hopper` | the bulk copy engine, its barriers, and a warpgroup's products |
 //! | `convert` | pairs of half-precision numbers, rounded to nearest even |
 //! | `math` | IEEE square root, fused multiply-add and the upper half of a product |
 
@@ -16,19 +20,27 @@ pub mod emulated;
 mod gpu;
 
 #[cfg(not(target_arch = "nvptx64"))]
-pub use emulated::{convert, counter, global, math, shared, thread, warp};
+use self::emulated as chosen;
 #[cfg(target_arch = "nvptx64")]
-pub use gpu::{convert, counter, global, math, shared, thread, warp};
+use self::gpu as chosen;
+
+pub use chosen::{
+    afresh, argument, convert, copy, counter, global, hopper, math, matrix, opaque, shared, thread,
+    warp,
+};
 
 /// Threads in a warp.
 pub const WARP_SIZE: u32 = 32;
 
-/// What will be read after a 16-byte load, which decides what the L2 cache keeps.
+/// What a warpgroup's product takes its operands in: 64 rows of 128 bytes.
+pub const PANEL_BYTES: u32 = 64 * 128;
+
+/// What will be read after a wide load, which decides what the L2 cache keeps.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reuse {
     /// Neither these bytes nor their neighbours.
     Never,
-    /// These bytes, by another block.
+    /// These bytes.
     Soon,
     /// The rest of their 256 bytes.
     Nearby,

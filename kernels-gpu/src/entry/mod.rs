@@ -8,6 +8,7 @@ pub mod control;
 pub mod cross_entropy;
 pub mod lamb;
 pub mod linear;
+pub mod mlp;
 pub mod norm;
 pub mod prepare;
 pub mod ranks;

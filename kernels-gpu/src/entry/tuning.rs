@@ -58,7 +58,7 @@ pub const PER_TENSOR: Bounds = plain(64);
 pub const ONE_WARP: Bounds = plain(32);
 
 const fn plain(threads: u32) -> Bounds {
-    Bounds { threads, min_blocks: 1, shared_bytes: SHARED_BYTES, blocks_per_chunk: 1 }
+    Bounds::new(threads, 1, SHARED_BYTES)
 }
 
 /// Weight norm with a team for each row.

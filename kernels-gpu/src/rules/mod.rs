@@ -3,6 +3,7 @@
 //! An optimizer has two parts. [`Prepare`] runs once a tensor and turns `f64` settings into the
 //! coefficients of one step. [`Rule`] runs once an element.
 
+pub mod activation;
 pub mod adagrad;
 pub mod adam;
 pub mod compact;

@@ -1,16 +1,22 @@
 //! Assembles the PTX with ptxas, to report registers and refuse local memory.
 
-use std::collections::BTreeSet;
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use fusedstep_kernels::kernel::Target;
 use fusedstep_kernels::list;
 
 use crate::tools;
 
 /// The oldest supported GPU, and the one that the kernels are tuned on.
-const ARCHITECTURES: [&str; 2] = ["sm_80", "sm_90"];
+fn architectures(target: Target) -> &'static [&'static str] {
+    match target {
+        Target::Portable => &["sm_80", "sm_90"],
+        Target::Hopper => &["sm_90a"],
+    }
+}
 
 const MISSING: &str = "ptxas is not installed, so registers and spills are unchecked: \
     run `.ci/install`, or put the CUDA toolkit's bin folder on PATH";
@@ -30,31 +36,27 @@ pub fn check(folder: &Path, required: bool) -> Result<()> {
         return Ok(());
     };
     let mut offenders = Vec::new();
-    println!("{:<32} registers on {}", "kernel", ARCHITECTURES.join(", "));
-    for module in list::ALL.iter().map(|entry| entry.module).collect::<BTreeSet<_>>() {
-        let mut usages = Vec::new();
-        for architecture in ARCHITECTURES {
-            let result = Command::new(&ptxas)
-                .args(["--verbose", "--gpu-name", architecture, "--output-file"])
-                .arg(format!("target/gpu/{module}.{architecture}.cubin"))
-                .arg(folder.join(format!("{module}.ptx")))
-                .output()?;
-            let report = String::from_utf8_lossy(&result.stderr);
-            ensure!(result.status.success(), "ptxas rejects `{module}`:\n{report}");
-            usages.extend(parse(&report)?);
-        }
-        for entry in list::ALL.iter().filter(|entry| entry.module == module) {
-            let of_kernel = || usages.iter().filter(|usage| usage.kernel == entry.name);
-            let registers: Vec<_> = of_kernel().map(|usage| usage.registers.to_string()).collect();
-            ensure!(
-                registers.len() == ARCHITECTURES.len(),
-                "ptxas did not report `{}`",
-                entry.name
-            );
-            println!("{:<32} {}", entry.name, registers.join(", "));
-            if let Some(usage) = of_kernel().find(|usage| usage.local_bytes != 0) {
-                offenders.push(format!("{} ({} bytes)", entry.name, usage.local_bytes));
+    println!("{:<36} registers", "kernel");
+    for entries in list::ALL.chunk_by(|a, b| a.module == b.module) {
+        let (module, architectures) = (entries[0].module, architectures(entries[0].bounds.target));
+        let reports =
+            architectures.iter().map(|architecture| assemble(&ptxas, folder, module, architecture));
+        let usages = reports.collect::<Result<Vec<_>>>()?;
+        for entry in entries {
+            let mut line = format!("{:<36}", entry.name);
+            for (architecture, usages) in architectures.iter().zip(&usages) {
+                let usage = usages.iter().find(|usage| usage.kernel == entry.name);
+                let usage =
+                    usage.with_context(|| format!("ptxas did not report `{}`", entry.name))?;
+                line += &format!(" {} on {architecture}", usage.registers);
+                if usage.local_bytes != 0 {
+                    offenders.push(format!(
+                        "{} ({} bytes on {architecture})",
+                        entry.name, usage.local_bytes
+                    ));
+                }
             }
+            println!("{line}");
         }
     }
     ensure!(
@@ -63,6 +65,28 @@ pub fn check(folder: &Path, required: bool) -> Result<()> {
         offenders.join(", ")
     );
     Ok(())
+}
+
+/// Leaves the cubin in `target/gpu`, with the PTX and the report that it came from, and so runs
+/// ptxas only on modules that have changed.
+fn assemble(ptxas: &Path, folder: &Path, module: &str, architecture: &str) -> Result<Vec<Usage>> {
+    let source = folder.join(format!("{module}.ptx"));
+    let output = |extension| format!("target/gpu/{module}.{architecture}.{extension}");
+    if fs::read(output("ptx")).ok() != Some(fs::read(&source)?) {
+        let result = Command::new(ptxas)
+            .args(["--verbose", "--gpu-name", architecture, "--output-file", &output("cubin")])
+            .arg(&source)
+            .output()?;
+        let report = String::from_utf8_lossy(&result.stderr);
+        ensure!(result.status.success(), "ptxas rejects `{module}`:\n{report}");
+        ensure!(
+            !report.contains("serialized"),
+            "ptxas makes `{module}` wait for each product:\n{report}"
+        );
+        fs::write(output("txt"), report.as_bytes())?;
+        fs::copy(&source, output("ptx"))?;
+    }
+    parse(&fs::read_to_string(output("txt"))?)
 }
 
 fn parse(report: &str) -> Result<Vec<Usage>> {

@@ -4,25 +4,29 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use anyhow::{Context, Result, ensure};
-use fusedstep_kernels::kernel::Entry;
+use fusedstep_kernels::kernel::{Entry, Target};
 
-/// Later than the compiler asks for, to allow cache hints. Drivers read it from CUDA 11.4 on.
-const VERSION: &str = "7.4";
-const HEADER_DIRECTIVES: [&str; 3] = [".target", ".address_size", ".extern .shared"];
+/// The compiler's own header says sm_80, and it passes `asm!` through unread, so one build serves
+/// both targets.
+fn header(target: Target) -> String {
+    // Drivers read 7.4, which has cache hints, from CUDA 11.4 on, and 8.0 from 12.0 on. Hopper's
+    // swizzle repeats every 1,024 bytes of address.
+    let (version, architecture, alignment) = match target {
+        Target::Portable => ("7.4", "sm_80", 16),
+        Target::Hopper => ("8.0", "sm_90a", 1024),
+    };
+    format!(
+        "// Generated from kernels-gpu by `cargo xtask build-ptx`.\n.version {version}\n\
+         .target {architecture}\n.address_size 64\n.extern .shared .align {alignment} .b8 smem[];\n"
+    )
+}
 
 /// Each module's name and text.
 pub fn modules(assembly: &str, entries: &[&Entry]) -> Result<BTreeMap<&'static str, String>> {
-    let mut header = String::from("// Generated from kernels-gpu by `cargo xtask build-ptx`.\n");
-    writeln!(header, ".version {VERSION}")?;
-    for line in assembly.lines().map(str::trim) {
-        if HEADER_DIRECTIVES.iter().any(|directive| line.starts_with(directive)) {
-            writeln!(header, "{line}")?;
-        }
-    }
     let mut modules = BTreeMap::new();
     for entry in entries {
         let text = kernel(assembly, entry).with_context(|| format!("kernel `{}`", entry.name))?;
-        modules.entry(entry.module).or_insert_with(|| header.clone()).push_str(&text);
+        modules.entry(entry.module).or_insert_with(|| header(entry.bounds.target)).push_str(&text);
     }
     Ok(modules)
 }
@@ -33,9 +37,15 @@ fn kernel(assembly: &str, entry: &Entry) -> Result<String> {
     let (parameters, rest) = rest.split_once(")\n").context("its parameters do not end")?;
     let (body, _) = rest.split_once("\n}").context("its body does not end")?;
 
+    let parameters = match entry.bounds.target {
+        Target::Portable => parameters.to_owned(),
+        // For the tensor maps at its start.
+        Target::Hopper => parameters.replace(".align 8 ", ".align 64 "),
+    };
     let mut text = format!("\n{opening}{parameters})\n");
     writeln!(text, ".maxntid {}\n.minnctapersm {}", entry.bounds.threads, entry.bounds.min_blocks)?;
     check_upper_halves(body)?;
+    let argument = format!("{}_param_0", entry.name);
     for line in body.lines() {
         let code = line.split("//").next().unwrap_or_default().trim_end();
         let has = |word| code.split([' ', '\t', ';', '.']).any(|token| token == word);
@@ -44,9 +54,13 @@ fn kernel(assembly: &str, entry: &Entry) -> Result<String> {
             "a panic path survives; remove the check or prove it to the compiler"
         );
         ensure!(!has("call"), "a call survives, perhaps to a panic; everything must inline");
-        ensure!(!has("bar"), "`bar` hangs if the optimiser copies it into a branch; use `barrier`");
+        ensure!(
+            !has("bar") || has("warp"),
+            "`bar` hangs if the optimiser copies it into a branch; use `barrier`"
+        );
         if !code.is_empty() {
-            writeln!(text, "{}", without_function_number(code))?;
+            let code = without_function_number(code).replace("kernel_argument", &argument);
+            writeln!(text, "{}", without_spare_blanks(&code))?;
         }
     }
     Ok(text + "}\n")
@@ -66,6 +80,11 @@ fn check_upper_halves(body: &str) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// They are a tenth of the text.
+fn without_spare_blanks(code: &str) -> String {
+    code.split_whitespace().collect::<Vec<_>>().join(" ").replace(", ", ",")
 }
 
 /// Labels carry their function's position in the output, which would make one new kernel change
@@ -96,7 +115,7 @@ mod tests {
     fn a_module_gets_the_header_and_launch_bounds() {
         let text = split("\tbra $L__BB12_3; // why").unwrap();
         assert!(text.contains(".version 7.4\n.target sm_80\n"));
-        assert!(text.ends_with(")\n.maxntid 1024\n.minnctapersm 1\n{\n\tbra $L_3;\n}\n"), "{text}");
+        assert!(text.ends_with(")\n.maxntid 1024\n.minnctapersm 1\n{\nbra $L_3;\n}\n"), "{text}");
     }
 
     #[test]

@@ -7,12 +7,15 @@ use std::ptr;
 use std::sync::{Mutex, PoisonError};
 
 use cust::context::ContextHandle;
-use cust::device::DeviceAttribute::{ComputeCapabilityMajor, ComputeCapabilityMinor};
+use cust::device::DeviceAttribute::{
+    ComputeCapabilityMajor, ComputeCapabilityMinor, MultiprocessorCount,
+};
 use cust::error::CudaError;
 use cust::module::Module;
 use fusedstep_kernels::kernel::Entry;
 
 use super::driver::{self, Handle, Status, call};
+use super::hopper::Hopper;
 use crate::{Error, Result};
 
 /// Each module's name and PTX.
@@ -30,6 +33,8 @@ struct Loaded {
 
 pub struct Context {
     pub name: String,
+    pub multiprocessors: u32,
+    pub hopper: Option<Hopper>,
     /// Dropped by hand, while the context is current.
     loaded: Mutex<Loaded>,
     primary: ManuallyDrop<cust::context::Context>,
@@ -77,7 +82,11 @@ impl Context {
             format!("GPU {ordinal} ({})", device.name().map_err(from_cust("cuDeviceGetName"))?);
         let attribute =
             |which| device.get_attribute(which).map_err(from_cust("cuDeviceGetAttribute"));
-        check_gpu(&name, attribute(ComputeCapabilityMajor)?, attribute(ComputeCapabilityMinor)?)?;
+        let (major, minor) =
+            (attribute(ComputeCapabilityMajor)?, attribute(ComputeCapabilityMinor)?);
+        check_gpu(&name, major, minor)?;
+        let multiprocessors = attribute(MultiprocessorCount)?.max(1) as u32;
+        let hopper = Hopper::find((major, minor), version);
 
         // Starting a context can fail with codes that `cust` does not know, so start it first.
         let mut raw = ptr::null_mut();
@@ -88,7 +97,13 @@ impl Context {
         });
         // SAFETY: releases the reference taken above.
         unsafe { call!(cuDevicePrimaryCtxRelease_v2(device.as_raw())) }?;
-        Ok(Self { name, loaded: Mutex::default(), primary: ManuallyDrop::new(primary?) })
+        Ok(Self {
+            name,
+            multiprocessors,
+            hopper,
+            loaded: Mutex::default(),
+            primary: ManuallyDrop::new(primary?),
+        })
     }
 
     pub fn raw(&self) -> Handle {
@@ -113,6 +128,10 @@ impl Context {
         }
         let function = loaded.modules[kernel.module].get_function(kernel.name);
         let function = function.map_err(from_cust("cuModuleGetFunction"))?.to_raw().cast();
+        // A kernel gets more than 48 KiB only if it asks.
+        let (attribute, bytes) = (driver::FUNCTION_MAX_SHARED_BYTES, kernel.bounds.shared_bytes);
+        // SAFETY: the function was just found in a live module.
+        unsafe { call!(cuFuncSetAttribute(function, attribute, bytes)) }?;
         loaded.functions.insert(kernel.name, function);
         Ok(function)
     }

@@ -21,12 +21,19 @@ pub const EVENT_WITH_TIMING: c_uint = 0;
 pub const EVENT_WITHOUT_TIMING: c_uint = 2;
 pub const HOST_ALLOC_DEVICE_MAP: c_uint = 2;
 pub const CAPTURE_MODE_RELAXED: c_uint = 2;
+pub const FUNCTION_MAX_SHARED_BYTES: c_uint = 8;
 pub const JIT_ERROR_LOG_BUFFER: c_uint = 5;
 pub const JIT_ERROR_LOG_BUFFER_SIZE: c_uint = 6;
 
 unsafe extern "C" {
     pub safe fn cuInit(flags: c_uint) -> Status;
     pub safe fn cuDriverGetVersion(version: &mut c_int) -> Status;
+    pub fn cuGetProcAddress(
+        name: *const c_char,
+        function: &mut Handle,
+        version: c_int,
+        flags: u64,
+    ) -> Status;
     safe fn cuGetErrorName(status: Status, name: &mut *const c_char) -> Status;
     safe fn cuGetErrorString(status: Status, text: &mut *const c_char) -> Status;
     pub safe fn cuDeviceGetCount(count: &mut c_int) -> Status;
@@ -44,6 +51,7 @@ unsafe extern "C" {
         values: *mut *mut c_void,
     ) -> Status;
     pub fn cuModuleUnload(module: Handle) -> Status;
+    pub fn cuFuncSetAttribute(function: Handle, attribute: c_uint, value: c_uint) -> Status;
     pub fn cuLaunchKernel(
         function: Handle,
         grid_x: c_uint,

@@ -2,17 +2,19 @@
 
 mod context;
 mod driver;
+mod hopper;
 mod queue;
 
 use std::ptr;
 use std::sync::Arc;
 
+use fusedstep_kernels::abi::{Matrix, TensorMap};
 use fusedstep_kernels::kernel::Entry;
 
 use self::context::Context;
 use self::driver::call;
 use self::queue::{CudaEvent, CudaQueue};
-use super::{Backend, Event, Queue, RawStream, Space};
+use super::{Abilities, Backend, Event, Queue, RawStream, Space};
 use crate::{Error, Result};
 
 pub struct Cuda(Arc<Context>);
@@ -26,6 +28,16 @@ impl Cuda {
 impl Backend for Cuda {
     fn name(&self) -> &str {
         &self.0.name
+    }
+
+    fn abilities(&self) -> Abilities {
+        Abilities { multiprocessors: self.0.multiprocessors, hopper: self.0.hopper.is_some() }
+    }
+
+    fn tensor_map(&self, matrix: Matrix, box_rows: u32) -> Result<TensorMap> {
+        let _current = self.0.enter()?;
+        let hopper = self.0.hopper.as_ref().expect("only Hopper's kernels take tensor maps");
+        hopper.tensor_map(matrix, box_rows)
     }
 
     fn allocate(&self, space: Space, bytes: usize) -> Result<Option<u64>> {

@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fusedstep_kernels::kernel::{Entry, Grid};
+use fusedstep_kernels::kernel::{Entry, Grid, Target};
 
 use super::context::Context;
 use super::driver::{self, Handle, Status, call};
@@ -115,6 +115,11 @@ impl Queue for CudaQueue {
     ) -> Result<()> {
         let current = self.0.context.enter()?;
         let function = self.0.context.function(&current, kernel)?;
+        if let (Target::Hopper, Some(hopper)) = (kernel.bounds.target, &self.0.context.hopper) {
+            // SAFETY: the caller's conditions, and the target was checked.
+            return unsafe { hopper.launch((kernel, function), grid, self.0.handle, args) }
+                .of(kernel.name);
+        }
         let (Grid { blocks, threads }, shared) = (grid, kernel.bounds.shared_bytes);
         let (stream, extra) = (self.0.handle, ptr::null_mut());
         // SAFETY: the caller's conditions. The driver copies the one argument before it returns.

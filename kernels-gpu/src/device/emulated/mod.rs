@@ -1,7 +1,12 @@
-//! The device layer on the CPU. Each function has the conditions of its twin in `gpu.rs`, and
+//! The device layer on the CPU. Each function has the conditions of its twin in `gpu`, and
 //! reports a [`Fault`](scheduler::Fault) where it can see one broken.
 
+pub mod copy;
+pub mod hopper;
+pub mod matrix;
 pub mod scheduler;
+
+pub use core::convert::{identity as afresh, identity as opaque};
 
 pub mod thread {
     use super::scheduler::{self, Wait};
@@ -13,7 +18,12 @@ pub mod thread {
 
     #[inline]
     pub fn block_dim_x() -> u32 {
-        scheduler::block_threads()
+        scheduler::grid().threads
+    }
+
+    #[inline]
+    pub fn grid_dim_x() -> u32 {
+        scheduler::grid().blocks
     }
 
     #[inline]
@@ -40,7 +50,32 @@ pub mod warp {
     /// # Safety
     /// Every lane of the warp makes this call.
     pub unsafe fn shuffle_xor(value: u32, mask: u32) -> u32 {
-        scheduler::exchange(value, lane_id() ^ mask)
+        // SAFETY: the caller's condition.
+        unsafe { shuffle(value, lane_id() ^ mask) }
+    }
+
+    /// # Safety
+    /// Every lane of the warp makes this call.
+    pub unsafe fn shuffle(value: u32, lane: u32) -> u32 {
+        scheduler::exchange([value], |lanes| lanes[lane as usize][0])
+    }
+
+    /// # Safety
+    /// Every lane of the warp makes this call.
+    pub unsafe fn sync_warp() {
+        scheduler::exchange([], |_| ());
+    }
+}
+
+/// For both functions, `offset` is inside `args`.
+pub mod argument {
+    pub unsafe fn address<Args>(args: &Args, offset: usize) -> u64 {
+        core::ptr::from_ref(args) as u64 + offset as u64
+    }
+
+    pub unsafe fn read<Args, T>(args: &Args, offset: usize) -> T {
+        // SAFETY: the caller vouches for a `T` there.
+        unsafe { core::ptr::from_ref(args).byte_add(offset).cast::<T>().read() }
     }
 }
 
@@ -50,13 +85,25 @@ pub mod shared {
     /// # Safety
     /// The word was written before the last barrier.
     pub unsafe fn load(offset: u32) -> u32 {
-        scheduler::with_shared(offset, |word| *word)
+        scheduler::with_shared(offset, |&mut [word]| word)
     }
 
     /// # Safety
     /// No other thread uses the word between the last barrier and the next.
     pub unsafe fn store(offset: u32, word: u32) {
-        scheduler::with_shared(offset, |slot| *slot = word);
+        scheduler::with_shared(offset, |slot| *slot = [word]);
+    }
+
+    /// # Safety
+    /// As for [`load`].
+    pub unsafe fn load_wide(offset: u32) -> [u32; 4] {
+        scheduler::with_shared(offset, |words| *words)
+    }
+
+    /// # Safety
+    /// As for [`store`].
+    pub unsafe fn store_wide(offset: u32, words: [u32; 4]) {
+        scheduler::with_shared(offset, |slot| *slot = words);
     }
 }
 
@@ -67,7 +114,7 @@ pub mod global {
     use crate::device::Reuse;
 
     #[inline]
-    fn aligned(address: u64, bytes: usize) -> *mut u8 {
+    pub(super) fn aligned(address: u64, bytes: usize) -> *mut u8 {
         if !address.is_multiple_of(bytes as u64) {
             scheduler::fail(Fault::Misaligned { address, bytes });
         }
@@ -91,6 +138,8 @@ pub mod global {
         // SAFETY: the caller's condition, and `words` holds 16 bytes.
         unsafe { aligned(address, bytes).copy_from_nonoverlapping(words.as_ptr().cast(), bytes) };
     }
+
+    pub use self::store as store_cached;
 
     pub fn prefetch(_address: u64) {}
 
@@ -128,8 +177,6 @@ pub mod counter {
 }
 
 pub mod convert {
-    pub use core::convert::identity as opaque;
-
     use half::{bf16, f16};
 
     #[inline]
@@ -154,6 +201,11 @@ pub mod convert {
 
     pub fn pack_f16(pair: [f32; 2]) -> u32 {
         join(pair.map(|value| f16::from_f32(value).to_bits()))
+    }
+
+    pub fn pack_relu(format: crate::abi::Format, pair: [f32; 2]) -> u32 {
+        let pair = pair.map(crate::rules::activation::relu);
+        if format == crate::abi::Format::F16 { pack_f16(pair) } else { pack_bf16(pair) }
     }
 
     pub fn unpack_bf16(word: u32) -> [f32; 2] {

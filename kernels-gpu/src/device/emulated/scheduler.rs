@@ -1,7 +1,8 @@
 //! Runs a kernel on the CPU: one block after another, each thread a coroutine.
 //!
-//! A thread runs until it ends or must wait. A warp's lanes meet at shuffles, and a block's warps
-//! meet at barriers. This checks indexing and arithmetic; it says nothing about memory ordering.
+//! A thread runs until it ends or must wait. A warp's lanes meet at shuffles and matrix
+//! instructions, and a block's warps meet at barriers. This checks indexing and arithmetic; it says
+//! nothing about memory ordering.
 
 use core::cell::{Cell, RefCell};
 use core::panic::Location;
@@ -11,6 +12,8 @@ use std::vec::Vec;
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 
+pub use super::hopper::tensor_map;
+use super::{copy, hopper};
 use crate::device::WARP_SIZE;
 use crate::kernel::{Entry, Grid};
 
@@ -18,7 +21,7 @@ use crate::kernel::{Entry, Grid};
 const STACK_BYTES: usize = 1 << 20;
 
 /// A NaN, so that a read of shared memory that nothing wrote shows in the result.
-const POISON: u32 = u32::MAX;
+pub(super) const POISON: u32 = u32::MAX;
 
 /// Something that would hang a GPU or stop it with an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -28,6 +31,8 @@ pub enum Fault {
     MissedBarrier { block: u32 },
     #[error("some lanes of a warp in block {block} missed a shuffle")]
     MissedShuffle { block: u32 },
+    #[error("a warp of block {block} waits for a phase that nothing will end")]
+    EndlessPhase { block: u32 },
     #[error("block {block} waits for a later one")]
     WaitsForLaterBlock { block: u32 },
     #[error("an access of {bytes} bytes at {address:#x} is misaligned")]
@@ -41,7 +46,9 @@ pub enum Fault {
 /// Why a thread is not running.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Wait {
+    Nothing,
     Shuffle,
+    Phase { barrier: u32, parity: u32 },
     Barrier(&'static Location<'static>),
     Failed(Fault),
     Finished,
@@ -54,16 +61,17 @@ pub(super) struct Position {
 }
 
 type Thread = Coroutine<(), Wait, (), DefaultStack>;
-type Lanes = [Cell<u32>; WARP_SIZE as usize];
+/// What the lanes of a warp show each other.
+type Offers = [[u32; 12]; WARP_SIZE as usize];
 
 std::thread_local! {
     static POSITION: Cell<Position> = const { Cell::new(Position { block: 0, thread: 0 }) };
-    static BLOCK_THREADS: Cell<u32> = const { Cell::new(0) };
+    static GRID: Cell<Grid> = const { Cell::new(Grid { blocks: 0, threads: 0 }) };
     /// The running thread's way back to the scheduler, or null between launches.
     static YIELDER: Cell<*const Yielder<(), Wait>> = const { Cell::new(ptr::null()) };
-    /// What each lane offers to the pending shuffle, and what each offered to the last one.
-    static OFFERED: Lanes = const { [const { Cell::new(0) }; _] };
-    static DELIVERED: Lanes = const { [const { Cell::new(0) }; _] };
+    /// Of the pending exchange and of the last one, which take turns to be first.
+    static OFFERS: RefCell<[Offers; 2]> = const { RefCell::new([[[0; _]; _]; 2]) };
+    static PENDING_OFFERS: Cell<usize> = const { Cell::new(0) };
     static SHARED: RefCell<Vec<u32>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -73,8 +81,8 @@ pub(super) fn position() -> Position {
 }
 
 #[inline]
-pub(super) fn block_threads() -> u32 {
-    BLOCK_THREADS.get()
+pub(super) fn grid() -> Grid {
+    GRID.get()
 }
 
 /// Hands control to the scheduler until the other threads have caught up.
@@ -92,18 +100,28 @@ pub(super) fn fail(fault: Fault) -> ! {
     unreachable!("a failed thread is never resumed")
 }
 
-/// Offers `value` to the warp and returns what lane `source` offered.
-pub(super) fn exchange(value: u32, source: u32) -> u32 {
-    OFFERED.with(|lanes| lanes[(position().thread % WARP_SIZE) as usize].set(value));
+/// Offers `words` to the warp, and shows `read` what every lane offered.
+pub(super) fn exchange<const N: usize, T>(words: [u32; N], read: impl FnOnce(&Offers) -> T) -> T {
+    let (turn, lane) = (PENDING_OFFERS.get(), (position().thread % WARP_SIZE) as usize);
+    OFFERS.with_borrow_mut(|offers| offers[turn][lane][..N].copy_from_slice(&words));
     wait(Wait::Shuffle);
-    DELIVERED.with(|lanes| lanes[source as usize].get())
+    OFFERS.with_borrow(|offers| read(&offers[turn]))
 }
 
-pub(super) fn with_shared<T>(offset: u32, access: impl FnOnce(&mut u32) -> T) -> T {
+/// Lends `access` the `N` words at `offset`, which must be aligned to all of them.
+pub(super) fn with_shared<const N: usize, T>(
+    offset: u32,
+    access: impl FnOnce(&mut [u32; N]) -> T,
+) -> T {
     let result = SHARED.with_borrow_mut(|words| {
-        words.get_mut(offset as usize / 4).filter(|_| offset.is_multiple_of(4)).map(access)
+        let words = words.get_mut(offset as usize / 4..)?.first_chunk_mut();
+        words.filter(|_| offset.is_multiple_of(4 * N as u32)).map(access)
     });
     result.unwrap_or_else(|| fail(Fault::SharedAccess { offset }))
+}
+
+pub(super) fn with_all_shared<T>(read: impl FnOnce(&[u32]) -> T) -> T {
+    SHARED.with_borrow(|words| read(words))
 }
 
 /// An emulated multiprocessor. It keeps its threads' stacks between launches.
@@ -129,7 +147,7 @@ impl Machine {
         args: *const (),
     ) -> Result<(), Fault> {
         let count = threads as usize;
-        BLOCK_THREADS.set(threads);
+        GRID.set(Grid { blocks, threads });
         while self.stacks.len() < count {
             self.stacks.push(DefaultStack::new(STACK_BYTES).map_err(|_| Fault::NoStacks)?);
         }
@@ -146,6 +164,7 @@ impl Machine {
                 words.clear();
                 words.resize(entry.bounds.shared_bytes as usize / 4, POISON);
             });
+            copy::forget_all();
             let stacks = self.stacks.drain(self.stacks.len() - count..);
             threads.extend(stacks.map(|stack| Thread::with_stack(stack, run)));
             let outcome = run_block(block, &mut threads);
@@ -161,17 +180,26 @@ impl Machine {
 }
 
 fn run_block(block: u32, threads: &mut [Thread]) -> Result<(), Fault> {
+    let stops = &mut [Wait::Nothing; 32][..threads.len() / WARP_SIZE as usize];
+    let may_go_on = |stop: &Wait| match *stop {
+        Wait::Phase { barrier, parity } => hopper::phase::parity(barrier) != parity,
+        stop => stop == Wait::Nothing,
+    };
     loop {
-        let mut reached = None;
-        for (warp, lanes) in (0..).zip(threads.chunks_mut(WARP_SIZE as usize)) {
-            let stop = run_warp(block, warp, lanes)?;
-            if *reached.get_or_insert(stop) != stop {
-                return Err(Fault::MissedBarrier { block });
-            }
+        while let Some(warp) = stops.iter().position(may_go_on) {
+            let lanes = &mut threads[warp * WARP_SIZE as usize..][..WARP_SIZE as usize];
+            stops[warp] = run_warp(block, warp as u32, lanes)?;
         }
-        if reached == Some(Wait::Finished) {
+        if stops.iter().any(|stop| matches!(stop, Wait::Phase { .. })) {
+            return Err(Fault::EndlessPhase { block });
+        }
+        if stops.iter().any(|&stop| stop != stops[0]) {
+            return Err(Fault::MissedBarrier { block });
+        }
+        if stops[0] == Wait::Finished {
             return Ok(());
         }
+        stops.fill(Wait::Nothing);
     }
 }
 
@@ -195,9 +223,7 @@ fn run_warp(block: u32, warp: u32, lanes: &mut [Thread]) -> Result<Wait, Fault> 
             }
         }
         match reached {
-            Some(Wait::Shuffle) => DELIVERED.with(|delivered| {
-                OFFERED.with(|offered| delivered.iter().zip(offered).for_each(|(d, o)| d.swap(o)));
-            }),
+            Some(Wait::Shuffle) => PENDING_OFFERS.set(1 - PENDING_OFFERS.get()),
             stop => return Ok(stop.unwrap_or(Wait::Finished)),
         }
     }
@@ -210,7 +236,7 @@ mod tests {
     use crate::kernel::Bounds;
 
     fn run(thread: unsafe fn(*const ())) -> Result<(), Fault> {
-        let bounds = Bounds { threads: 64, min_blocks: 1, shared_bytes: 8, blocks_per_chunk: 1 };
+        let bounds = Bounds::new(64, 1, 16);
         let entry = Entry { module: "test", name: "test", bounds, thread };
         let buffer = [0_u128; 2];
         // SAFETY: these kernels read at most the 32 bytes of `buffer`. The conditions that they
@@ -245,12 +271,45 @@ mod tests {
     }
 
     #[test]
+    fn a_phase_that_nothing_ends_is_reported() {
+        fn expecting<const ARRIVALS: u32>(_: *const ()) {
+            // SAFETY: see `run`.
+            unsafe {
+                if thread::thread_idx_x() == 0 {
+                    hopper::phase::init(0, ARRIVALS);
+                }
+                thread::sync_threads();
+                hopper::phase::arrive(0);
+                hopper::phase::wait(0, 0);
+            }
+        }
+        assert_eq!(run(expecting::<64>), Ok(()));
+        assert_eq!(run(expecting::<65>), Err(Fault::EndlessPhase { block: 0 }));
+    }
+
+    #[test]
+    fn a_copy_lands_only_when_its_group_is_waited_for() {
+        let outcome = run(|buffer| {
+            // SAFETY: see `run`.
+            let first_word = || unsafe { shared::load(0) };
+            // SAFETY: see `run`.
+            unsafe { copy::start(0, buffer as u64, 16) };
+            copy::commit();
+            copy::wait::<1>();
+            assert_eq!(first_word(), POISON);
+            copy::wait::<0>();
+            assert_eq!(first_word(), 0);
+        });
+        assert_eq!(outcome, Ok(()));
+    }
+
+    #[test]
     fn bad_addresses_are_reported() {
         // SAFETY: see `run`.
         let wide = run(|buffer| _ = unsafe { global::load(buffer as u64 + 8, 16, Reuse::Never) });
         assert!(matches!(wide, Err(Fault::Misaligned { bytes: 16, .. })));
         // SAFETY: see `run`.
-        let outside = run(|_| unsafe { shared::store(8, 0) });
-        assert_eq!(outside, Err(Fault::SharedAccess { offset: 8 }));
+        let outside = run(|_| unsafe { shared::store(16, 0) });
+        assert_eq!(outside, Err(Fault::SharedAccess { offset: 16 }));
     }
 }

@@ -8,7 +8,7 @@ use crate::abi::{MAX_TILE_SLICES, Ptr, Role, TILE_THREADS, TileArgs, TileGeometr
 use crate::collective::reduce;
 use crate::collective::rendezvous::Rendezvous;
 use crate::collective::strip::{Ends, Strip};
-use crate::device::convert::opaque;
+use crate::device::opaque;
 use crate::device::{Reuse, global, thread};
 use crate::rules::weight_norm::Pass;
 use crate::rules::{Real, Stored};

@@ -1,5 +1,9 @@
 //! The device layer in PTX, for sm_80 and later.
 
+pub mod copy;
+pub mod hopper;
+pub mod matrix;
+
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
     // `cargo xtask build-ptx` refuses PTX in which this survives.
@@ -7,12 +11,33 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
 }
 
 // The optimiser does copy barriers into both arms of a branch, and threads that wait at different
-// copies of `_syncthreads` hang. These two instructions meet across copies.
+// copies of `_syncthreads` hang. These instructions meet across copies.
 unsafe extern "C" {
     #[link_name = "llvm.nvvm.barrier.cta.sync.all"]
     fn barrier_sync(barrier: u32);
     #[link_name = "llvm.nvvm.shfl.sync.bfly.i32"]
     fn shuffle_butterfly(members: u32, value: u32, mask: u32, last_lane: u32) -> u32;
+    #[link_name = "llvm.nvvm.shfl.sync.idx.i32"]
+    fn shuffle_from(members: u32, value: u32, lane: u32, last_lane: u32) -> u32;
+    #[link_name = "llvm.nvvm.bar.warp.sync"]
+    fn warp_sync(members: u32);
+}
+
+/// `value`, hidden from the optimiser so that it neither unrolls on it nor reuses work.
+#[inline(always)]
+pub fn opaque(mut value: u32) -> u32 {
+    // SAFETY: has no instructions.
+    unsafe { core::arch::asm!("// {}", inout(reg32) value, options(pure, nomem, nostack)) };
+    value
+}
+
+/// `value`, hidden anew each time that this runs, so that what follows from it stays in its loop
+/// rather than waiting in registers.
+#[inline(always)]
+pub fn afresh(mut value: u32) -> u32 {
+    // SAFETY: has no instructions.
+    unsafe { core::arch::asm!("// {}", inout(reg32) value, options(nomem, nostack)) };
+    value
 }
 
 pub mod thread {
@@ -34,6 +59,12 @@ pub mod thread {
     pub fn block_idx_x() -> u32 {
         // SAFETY: reads a special register.
         unsafe { nvptx::_block_idx_x() as u32 }
+    }
+
+    #[inline(always)]
+    pub fn grid_dim_x() -> u32 {
+        // SAFETY: reads a special register.
+        unsafe { nvptx::_grid_dim_x() as u32 }
     }
 
     /// # Safety
@@ -60,6 +91,71 @@ pub mod warp {
         // SAFETY: the caller's condition makes the full member mask true.
         unsafe { super::shuffle_butterfly(u32::MAX, value, mask, 31) }
     }
+
+    /// The `value` of `lane`.
+    ///
+    /// # Safety
+    /// Every lane of the warp makes this call.
+    #[inline(always)]
+    pub unsafe fn shuffle(value: u32, lane: u32) -> u32 {
+        // SAFETY: the caller's condition makes the full member mask true.
+        unsafe { super::shuffle_from(u32::MAX, value, lane, 31) }
+    }
+
+    /// A barrier for the warp alone.
+    ///
+    /// # Safety
+    /// Every lane of the warp makes this call.
+    #[inline(always)]
+    pub unsafe fn sync_warp() {
+        // SAFETY: the caller's condition makes the full member mask true.
+        unsafe { super::warp_sync(u32::MAX) }
+    }
+}
+
+/// Rust would copy the argument to local memory to take its address. `cargo xtask build-ptx` turns
+/// `kernel_argument` into its symbol instead.
+///
+/// For both functions, `args` is the kernel's whole argument, and `offset` is inside it.
+pub mod argument {
+    use core::arch::asm;
+    use core::mem::MaybeUninit;
+
+    /// The address of a field, for the copy engine. Hopper only.
+    #[inline(always)]
+    pub unsafe fn address<Args>(_args: &Args, offset: usize) -> u64 {
+        let start: u64;
+        // SAFETY: takes a symbol's address.
+        unsafe {
+            asm!(
+                "mov.u64 {0}, kernel_argument; cvta.param.u64 {0}, {0};",
+                out(reg64) start,
+                options(pure, nomem, nostack),
+            );
+        }
+        start + offset as u64
+    }
+
+    /// The `T` at `offset`, which must be one, and is aligned to 8.
+    #[inline(always)]
+    pub unsafe fn read<Args, T>(_args: &Args, offset: usize) -> T {
+        let mut value = MaybeUninit::<T>::uninit();
+        // SAFETY: the caller's conditions; the loop fills all of `value`.
+        unsafe {
+            let start: u64;
+            asm!("mov.u64 {}, kernel_argument;", out(reg64) start, options(pure, nomem, nostack));
+            for index in 0..size_of::<T>() / 8 {
+                let word: u64;
+                asm!(
+                    "ld.param.u64 {}, [{}];",
+                    out(reg64) word, in(reg64) start + (offset + 8 * index) as u64,
+                    options(pure, nomem, nostack),
+                );
+                value.as_mut_ptr().cast::<u64>().add(index).write(word);
+            }
+            value.assume_init()
+        }
+    }
 }
 
 pub mod shared {
@@ -69,7 +165,7 @@ pub mod shared {
     global_asm!(".extern .shared .align 16 .b8 smem[];");
 
     #[inline(always)]
-    fn address(offset: u32) -> u32 {
+    pub(super) fn address(offset: u32) -> u32 {
         let base: u32;
         // SAFETY: takes a symbol's address.
         unsafe { asm!("mov.u32 {}, smem;", out(reg32) base, options(pure, nomem, nostack)) };
@@ -103,6 +199,36 @@ pub mod shared {
             asm!(
                 "st.shared.b32 [{}], {};",
                 in(reg32) address(offset), in(reg32) word,
+                options(nostack),
+            );
+        }
+    }
+
+    /// # Safety
+    /// As for [`load`], for 16 bytes.
+    #[inline(always)]
+    pub unsafe fn load_wide(offset: u32) -> [u32; 4] {
+        let [a, b, c, d];
+        // SAFETY: the caller's conditions.
+        unsafe {
+            asm!(
+                "ld.shared.v4.b32 {{{}, {}, {}, {}}}, [{}];",
+                out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg32) address(offset),
+                options(nostack, readonly),
+            );
+        }
+        [a, b, c, d]
+    }
+
+    /// # Safety
+    /// As for [`store`], for 16 bytes.
+    #[inline(always)]
+    pub unsafe fn store_wide(offset: u32, [a, b, c, d]: [u32; 4]) {
+        // SAFETY: the caller's conditions.
+        unsafe {
+            asm!(
+                "st.shared.v4.b32 [{}], {{{}, {}, {}, {}}};",
+                in(reg32) address(offset), in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
                 options(nostack),
             );
         }
@@ -198,6 +324,29 @@ pub mod global {
         }
     }
 
+    /// Like [`store`], for 8 or 16 `bytes` that will soon be read, and so should stay in the cache.
+    ///
+    /// # Safety
+    /// As for [`store`].
+    #[inline(always)]
+    pub unsafe fn store_cached(address: u64, bytes: usize, [a, b, c, d]: [u32; 4]) {
+        // SAFETY: the caller's conditions.
+        unsafe {
+            match bytes {
+                8 => asm!(
+                    "st.global.v2.b32 [{}], {{{}, {}}};",
+                    in(reg64) address, in(reg32) a, in(reg32) b,
+                    options(nostack),
+                ),
+                _ => asm!(
+                    "st.global.v4.b32 [{}], {{{}, {}, {}, {}}};",
+                    in(reg64) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
+                    options(nostack),
+                ),
+            }
+        }
+    }
+
     /// Starts bringing `address` into the L2 cache. Any address will do.
     #[inline(always)]
     pub fn prefetch(address: u64) {
@@ -281,14 +430,6 @@ pub mod counter {
 pub mod convert {
     use core::arch::asm;
 
-    /// `value`, hidden from the optimiser so that it neither unrolls on it nor reuses work.
-    #[inline(always)]
-    pub fn opaque(mut value: u32) -> u32 {
-        // SAFETY: has no instructions.
-        unsafe { asm!("// {}", inout(reg32) value, options(pure, nomem, nostack)) };
-        value
-    }
-
     /// Four of the eight bytes of `low` and `high`, numbered by the hexadecimal digits of `bytes`.
     #[inline(always)]
     pub fn permute(low: u32, high: u32, bytes: u32) -> u32 {
@@ -330,6 +471,24 @@ pub mod convert {
                 options(pure, nomem, nostack),
             );
         }
+        word
+    }
+
+    /// Packs the ReLU of a pair, as `f16` or else as `bf16`.
+    #[inline(always)]
+    pub fn pack_relu(format: crate::abi::Format, [low, high]: [f32; 2]) -> u32 {
+        let word;
+        macro_rules! cvt {
+            ($type:literal) => {
+                asm!(
+                    concat!("cvt.rn.relu.", $type, ".f32 {}, {}, {};"),
+                    out(reg32) word, in(reg32) high, in(reg32) low,
+                    options(pure, nomem, nostack),
+                )
+            };
+        }
+        // SAFETY: only touches registers.
+        unsafe { if format == crate::abi::Format::F16 { cvt!("f16x2") } else { cvt!("bf16x2") } };
         word
     }
 

@@ -1,0 +1,223 @@
+//! Checks a pass's tensors. Nothing is queued until all of them have passed.
+
+use fusedstep_kernels::abi::{Matrix, Ptr};
+
+use super::network::checked_batch;
+use super::passes::{Layer, Pass};
+use super::space::{Reserved, Workspace};
+use super::{Backward, Forward, Linear, Network};
+use crate::plan::{Access, Claims, Label, each_of};
+use crate::{Error, Result, Stream, TensorMut, TensorRef};
+
+/// The host memory of a call. One that is kept makes later calls without allocating.
+pub struct Binder {
+    claims: Claims,
+    layers: Vec<Layer>,
+    /// What errors call the layers.
+    pub names: Vec<String>,
+}
+
+impl Binder {
+    pub fn new(network: &Network) -> Self {
+        Self {
+            claims: Claims::with_capacity(2 * network.layers() + 4),
+            layers: Vec::with_capacity(network.layers()),
+            names: (0..network.layers()).map(|layer| format!("layer {layer}")).collect(),
+        }
+    }
+
+    pub fn forward<'t>(
+        &mut self,
+        stream: &Stream,
+        network: &Network,
+        batch: usize,
+        Forward { x, y, reserved }: Forward<'t>,
+        layers: impl IntoIterator<Item = Linear<TensorRef<'t>>>,
+    ) -> Result<()> {
+        let mut call = self.call(stream, network, batch)?;
+        call.activations(x, y.0, reserved.0, Access::Write)?;
+        each_of(layers, network.layers(), |index, Linear { weight, bias }| {
+            call.binder.layers[index].weight =
+                call.weight("weight", index, weight, Access::Read)?;
+            call.binder.layers[index].epilogue.bias =
+                call.bias("bias", index, bias, Access::Read)?;
+            Ok(())
+        })?;
+        // SAFETY: the activations and parameters were checked above, and `finish` finds them apart.
+        unsafe { call.finish()?.forward() }
+    }
+
+    pub fn backward<'t>(
+        &mut self,
+        stream: &Stream,
+        network: &Network,
+        batch: usize,
+        (tensors, dx): (Backward<'t>, Option<TensorMut<'_>>),
+        layers: impl IntoIterator<Item = (TensorRef<'t>, Linear<TensorMut<'t>>)>,
+    ) -> Result<()> {
+        let Backward { x, y, reserved, dy, workspace } = tensors;
+        let mut call = self.call(stream, network, batch)?;
+        call.activations(x, y, reserved, Access::Read)?;
+        let dy = call.rows("dy", dy, network.layers(), Access::Read)?;
+        let dx = dx.map_or(Ok(Matrix::ABSENT), |dx| call.rows("dx", dx.0, 0, Access::Write))?;
+        let len = network.workspace_len(batch)?;
+        let workspace = call.at_least("workspace", workspace.0, len, Access::Write)?;
+        let workspace = Workspace::new(network, call.batch, workspace);
+        each_of(layers, network.layers(), |index, (weight, grads)| {
+            let (dw, db) = (grads.weight.0, grads.bias.map(|db| db.0));
+            call.binder.layers[index] = Layer {
+                weight: call.weight("weight", index, weight, Access::Read)?,
+                weight_grad: call.weight("weight gradient", index, dw, Access::Write)?,
+                bias_grad: call.bias("bias gradient", index, db, Access::Write)?,
+                ..call.binder.layers[index]
+            };
+            Ok(())
+        })?;
+        // SAFETY: every tensor was checked above, and `finish` finds them apart.
+        unsafe { call.finish()?.backward(dy, dx, workspace) }
+    }
+
+    fn call<'a>(
+        &'a mut self,
+        stream: &'a Stream,
+        network: &'a Network,
+        batch: usize,
+    ) -> Result<Call<'a>> {
+        self.claims.clear();
+        Ok(Call { binder: self, stream, network, batch: checked_batch(batch)? })
+    }
+}
+
+struct Call<'a> {
+    binder: &'a mut Binder,
+    stream: &'a Stream,
+    network: &'a Network,
+    batch: u32,
+}
+
+impl<'a> Call<'a> {
+    /// Starts the list of layers, with each one's input and output.
+    fn activations(
+        &mut self,
+        x: TensorRef<'_>,
+        y: TensorRef<'_>,
+        reserved: TensorRef<'_>,
+        access: Access,
+    ) -> Result<()> {
+        let network = self.network;
+        let mut input = self.rows("x", x, 0, Access::Read)?;
+        let y = self.rows("y", y, network.layers(), access)?;
+        let len = network.reserved_len(self.batch as usize)?;
+        let start = self.at_least("reserved", reserved, len, access)?;
+        let mut reserved = Reserved::new(network, self.batch, start);
+        self.binder.layers.clear();
+        for index in 0..network.layers() {
+            let [hidden, slopes] = reserved.take(index);
+            let output = hidden.unwrap_or(y);
+            self.binder.layers.push(Layer::new(
+                network.activation_of(index),
+                input,
+                output,
+                slopes,
+            ));
+            input = output;
+        }
+        Ok(())
+    }
+
+    /// A matrix with a row for each sample, as wide as `widths()[position]`.
+    fn rows(
+        &mut self,
+        role: &'static str,
+        tensor: TensorRef<'_>,
+        position: usize,
+        access: Access,
+    ) -> Result<Matrix> {
+        let shape = [self.batch, self.network.widths()[position] as u32];
+        self.matrix(Label { role, index: None }, tensor, shape, access)
+    }
+
+    fn weight(
+        &mut self,
+        role: &'static str,
+        layer: usize,
+        tensor: TensorRef<'_>,
+        access: Access,
+    ) -> Result<Matrix> {
+        self.matrix(Label { role, index: Some(layer) }, tensor, self.network.shape(layer), access)
+    }
+
+    fn bias(
+        &mut self,
+        role: &'static str,
+        layer: usize,
+        bias: Option<TensorRef<'_>>,
+        access: Access,
+    ) -> Result<Matrix> {
+        let label = Label { role, index: Some(layer) };
+        match (bias, self.network.has_bias()) {
+            (Some(bias), true) => {
+                self.matrix(label, bias, [1, self.network.shape(layer)[0]], access)
+            }
+            (None, false) => Ok(Matrix::ABSENT),
+            (None, true) => Err(Error::MissingTensor { tensor: self.describe(label) }),
+            (Some(_), false) => Err(Error::UnexpectedTensor {
+                tensor: self.describe(label),
+                operation: "a network without biases",
+            }),
+        }
+    }
+
+    fn matrix(
+        &mut self,
+        label: Label,
+        tensor: TensorRef<'_>,
+        [rows, columns]: [u32; 2],
+        access: Access,
+    ) -> Result<Matrix> {
+        let start = self.claim(label, tensor, rows as usize * columns as usize, access)?;
+        let pitch = u64::from(columns) * self.network.dtype().size() as u64;
+        Ok(Matrix { address: start.address(), pitch, rows, columns })
+    }
+
+    /// The address of a tensor of which only the first `len` elements are used.
+    fn at_least(
+        &mut self,
+        role: &'static str,
+        mut tensor: TensorRef<'_>,
+        len: usize,
+        access: Access,
+    ) -> Result<u64> {
+        tensor.region.len = tensor.len().min(len);
+        self.claim(Label { role, index: None }, tensor, len, access).map(Ptr::address)
+    }
+
+    fn claim(
+        &mut self,
+        label: Label,
+        tensor: TensorRef<'_>,
+        len: usize,
+        access: Access,
+    ) -> Result<Ptr<u8>> {
+        let (found, expected) = (tensor.dtype(), self.network.dtype());
+        if found != expected {
+            let (tensor, expected) = (self.describe(label), expected.name());
+            return Err(Error::WrongType { tensor, found, expected });
+        }
+        if !tensor.contiguous {
+            return Err(Error::NotContiguous { tensor: self.describe(label) });
+        }
+        let Binder { claims, names, .. } = self.binder;
+        claims.claim(self.stream, (label, names), tensor.region, len, access)
+    }
+
+    fn describe(&self, label: Label) -> String {
+        label.describe(&self.binder.names).to_string()
+    }
+
+    fn finish(self) -> Result<Pass<'a>> {
+        let Self { binder: Binder { claims, layers, names }, stream, network, batch } = self;
+        claims.check_overlap(names)?;
+        Ok(Pass { stream, network, batch, layers })
+    }
+}

@@ -1,0 +1,151 @@
+//! The launches of a pass whose tensors have been checked.
+
+use fusedstep_kernels::abi::{
+    CELL_BYTES, Epilogue, FORWARD, Format, INPUT_GRAD, Matrix, OutputGradArgs, Partials,
+    SumPartsArgs, WEIGHT_GRAD,
+};
+use fusedstep_kernels::list;
+use fusedstep_kernels::rules::activation::Activation;
+use fusedstep_kernels::shapes::THREADS;
+
+use super::Network;
+use super::narrow::narrow_width;
+use super::product::Leeway;
+use super::space::Workspace;
+use crate::{Result, Stream};
+
+/// A layer's matrices. Those that a pass does not use are absent.
+#[derive(Clone, Copy)]
+pub struct Layer {
+    pub input: Matrix,
+    pub weight: Matrix,
+    /// That of its forward product.
+    pub epilogue: Epilogue,
+    pub weight_grad: Matrix,
+    pub bias_grad: Matrix,
+}
+
+impl Layer {
+    pub fn new(activation: Activation, input: Matrix, out: Matrix, slopes: Option<Matrix>) -> Self {
+        let absent = Matrix::ABSENT;
+        let saved = slopes.unwrap_or(if activation == Activation::None { absent } else { out });
+        let epilogue = Epilogue { out, bias: absent, saved, activation };
+        Self { input, weight: absent, epilogue, weight_grad: absent, bias_grad: absent }
+    }
+
+    /// Turns the gradient of this layer's output into its `dz`.
+    fn derivative(&self, dz: Matrix) -> Epilogue {
+        Epilogue { out: dz, bias: Matrix::ABSENT, ..self.epilogue }
+    }
+}
+
+/// For every unsafe method: the matrices that it uses, in `layers` or passed in, are live, on the
+/// stream's device, retained by it and shaped as the network says. Those it writes overlap nothing.
+pub struct Pass<'a> {
+    pub stream: &'a Stream,
+    pub network: &'a Network,
+    pub batch: u32,
+    pub layers: &'a [Layer],
+}
+
+/// The kernel of this name in the module for the network's type.
+macro_rules! of_type {
+    ($network:expr, $kernel:ident) => {
+        match $network.format {
+            Format::F32 => &list::mlp_f32::$kernel,
+            Format::F64 => &list::mlp_f64::$kernel,
+            Format::F16 => &list::mlp_f16::$kernel,
+            Format::Bf16 => &list::mlp_bf16::$kernel,
+        }
+    };
+}
+
+impl Pass<'_> {
+    pub unsafe fn forward(&self) -> Result<()> {
+        // SAFETY: the type's conditions.
+        unsafe {
+            if let Some(width) = narrow_width(self.network) {
+                return self.narrow_forward(width);
+            }
+            self.layers.iter().try_for_each(|layer| {
+                self.product::<FORWARD>([layer.input, layer.weight], layer.epilogue, Leeway::NONE)
+            })
+        }
+    }
+
+    /// `dx` may be absent.
+    pub unsafe fn backward(&self, dy: Matrix, dx: Matrix, workspace: Workspace<'_>) -> Result<()> {
+        let plain =
+            |out, bias| Epilogue { out, bias, saved: Matrix::ABSENT, activation: Activation::None };
+        // SAFETY: the type's conditions. Neighbouring layers' `dz` lie apart in the workspace.
+        unsafe {
+            // An empty batch has no blocks to zero the gradients, as empty products do.
+            if let Some(width) = narrow_width(self.network).filter(|_| self.batch != 0) {
+                return self.narrow_backward(width, [dy, dx], &workspace);
+            }
+            let mut dz = self.last_dz(dy, &workspace)?;
+            for (index, layer) in self.layers.iter().enumerate().rev() {
+                let below = match index.checked_sub(1) {
+                    Some(below) => self.layers[below].derivative(workspace.dz(below)),
+                    None => plain(dx, Matrix::ABSENT),
+                };
+                self.product::<INPUT_GRAD>([dz, layer.weight], below, Leeway::NONE)?;
+                let (room, max_parts) = workspace.partials(index);
+                let leeway = Leeway { room, max_parts, is_independent: below.out.rows != 0 };
+                let grads = plain(layer.weight_grad, layer.bias_grad);
+                self.product::<WEIGHT_GRAD>([dz, layer.input], grads, leeway)?;
+                dz = below.out;
+            }
+        }
+        Ok(())
+    }
+
+    /// The last layer's `dz`, which is `dy` itself if the products can use that as it is.
+    unsafe fn last_dz(&self, dy: Matrix, workspace: &Workspace<'_>) -> Result<Matrix> {
+        let last = self.layers.len() - 1;
+        let epilogue = self.layers[last].derivative(workspace.dz(last));
+        if epilogue.activation == Activation::None && dy.is_aligned() {
+            return Ok(dy);
+        }
+        let cells = self.cells_in(dy.columns);
+        let across = cells.next_power_of_two().min(32);
+        let blocks_across = cells.div_ceil(across);
+        let args =
+            OutputGradArgs { dy, epilogue, log2_cells_across: across.ilog2(), blocks_across };
+        // A block has at least 2 KiB of a live matrix, or whole rows, so the count fits.
+        let blocks = dy.rows.div_ceil(THREADS / across) * blocks_across;
+        // SAFETY: the type's conditions.
+        unsafe { self.stream.launch(of_type!(self.network, output_grad), blocks, args) }?;
+        Ok(epilogue.out)
+    }
+
+    /// Adds up the `parts` that an earlier launch wrote.
+    pub unsafe fn sum_parts(
+        &self,
+        partials: Partials,
+        parts: u32,
+        [weight, bias]: [Matrix; 2],
+    ) -> Result<()> {
+        // A thread then has about one round of loads.
+        let team = (parts / 4).next_power_of_two().min(32);
+        let cells = weight.rows * self.cells_in(weight.columns) + self.cells_in(bias.columns);
+        let args = SumPartsArgs {
+            sums: [[partials.weight, weight], [partials.bias, bias]],
+            part_bytes: partials.part_bytes,
+            parts,
+            team,
+        };
+        // SAFETY: the type's conditions.
+        unsafe {
+            self.stream.launch(
+                of_type!(self.network, sum_parts),
+                (cells * team).div_ceil(THREADS),
+                args,
+            )
+        }
+    }
+
+    fn cells_in(&self, columns: u32) -> u32 {
+        columns.div_ceil(CELL_BYTES / self.network.dtype().size() as u32)
+    }
+}

@@ -1,0 +1,185 @@
+//! Hopper's own instructions on the CPU. Copies and products end as soon as they start.
+
+use crate::abi::{Matrix, TensorMap};
+
+/// What the emulator keeps in a [`TensorMap`].
+pub fn tensor_map(matrix: Matrix, box_rows: u32) -> TensorMap {
+    let Matrix { address, pitch, rows, columns } = matrix;
+    let fields = [address, pitch, rows.into(), columns.into(), box_rows.into()];
+    TensorMap(core::array::from_fn(|i| fields.get(i).copied().unwrap_or(0)))
+}
+
+/// The hardware's 128-byte swizzle: bits 7 to 9 of an offset flip bits 4 to 6.
+fn swizzled(offset: u32) -> u32 {
+    offset ^ (offset >> 3 & 0x70)
+}
+
+pub unsafe fn is_leader() -> bool {
+    super::warp::lane_id() == 0
+}
+
+pub mod overlap {
+    pub fn wait_for_earlier() {}
+
+    pub fn let_next_start() {}
+}
+
+pub mod phase {
+    use crate::device::emulated::scheduler::{self, Wait};
+
+    /// A barrier's 8 bytes.
+    struct State {
+        arrivals: u8,
+        arrived: u8,
+        parity: u8,
+        bytes_due: i32,
+    }
+
+    fn update<T>(barrier: u32, change: impl FnOnce(&mut State) -> T) -> T {
+        scheduler::with_shared(barrier, |[counts, bytes]: &mut [u32; 2]| {
+            let [arrivals, arrived, parity, _] = counts.to_le_bytes();
+            let mut state = State { arrivals, arrived, parity, bytes_due: *bytes as i32 };
+            let result = change(&mut state);
+            if state.arrived == state.arrivals && state.bytes_due == 0 {
+                (state.arrived, state.parity) = (0, state.parity ^ 1);
+            }
+            *counts = u32::from_le_bytes([state.arrivals, state.arrived, state.parity, 0]);
+            *bytes = state.bytes_due as u32;
+            result
+        })
+    }
+
+    pub(in crate::device::emulated) fn parity(barrier: u32) -> u32 {
+        update(barrier, |state| state.parity.into())
+    }
+
+    pub(super) fn deliver(barrier: u32, bytes: u32) {
+        update(barrier, |state| state.bytes_due -= bytes as i32);
+    }
+
+    pub unsafe fn init(barrier: u32, arrivals: u32) {
+        let fresh = State { arrivals: arrivals as u8, arrived: 0, parity: 0, bytes_due: 0 };
+        update(barrier, |state| *state = fresh);
+    }
+
+    pub unsafe fn arrive(barrier: u32) {
+        update(barrier, |state| state.arrived += 1);
+    }
+
+    pub unsafe fn arrive_expecting(barrier: u32, bytes: u32) {
+        update(barrier, |state| {
+            state.arrived += 1;
+            state.bytes_due += bytes as i32;
+        });
+    }
+
+    pub unsafe fn wait(barrier: u32, parity: u32) {
+        scheduler::wait(Wait::Phase { barrier, parity });
+    }
+}
+
+/// For every function here, `map` points to a [`tensor_map`] of a live matrix.
+pub mod bulk {
+    use super::{TensorMap, phase, swizzled};
+    use crate::device::emulated::scheduler::{self, Fault};
+
+    /// Shows `copy` each cell of a box, with the address and the bytes of it that the matrix has.
+    /// Returns the box's bytes.
+    unsafe fn each_cell(
+        offset: u32,
+        map: u64,
+        [top, left]: [u32; 2],
+        copy: impl Fn(*mut u8, *mut u8, usize),
+    ) -> u32 {
+        // SAFETY: the module's condition.
+        let TensorMap([address, pitch, rows, columns, box_rows, ..]) =
+            unsafe { (map as *const TensorMap).read() };
+        if !offset.is_multiple_of(1024) {
+            scheduler::fail(Fault::SharedAccess { offset });
+        }
+        if !(address | pitch).is_multiple_of(16) {
+            scheduler::fail(Fault::Misaligned { address: address + pitch, bytes: 16 });
+        }
+        for cell in 0..8 * box_rows as u32 {
+            let (row, column) = (u64::from(top + cell / 8), u64::from(left + cell % 8 * 8));
+            let inside = if row < rows { columns.saturating_sub(column).min(8) } else { 0 };
+            let global = (address + row * pitch + 2 * column) as *mut u8;
+            scheduler::with_shared(swizzled(offset + 16 * cell), |words: &mut [u32; 4]| {
+                copy(words.as_mut_ptr().cast(), global, 2 * inside as usize);
+            });
+        }
+        128 * box_rows as u32
+    }
+
+    pub unsafe fn prefetch_map(_: u64) {}
+
+    pub unsafe fn load(offset: u32, map: u64, corner: [u32; 2], barrier: u32) {
+        // SAFETY: the module's condition, and a cell has 16 bytes.
+        let bytes = unsafe {
+            each_cell(offset, map, corner, |cell, global, bytes| {
+                cell.write_bytes(0, 16);
+                cell.copy_from_nonoverlapping(global, bytes);
+            })
+        };
+        phase::deliver(barrier, bytes);
+    }
+
+    pub fn publish() {}
+
+    pub unsafe fn store(offset: u32, map: u64, corner: [u32; 2]) {
+        // SAFETY: as for `load`.
+        unsafe {
+            each_cell(offset, map, corner, |cell, global, bytes| {
+                cell.copy_to_nonoverlapping(global, bytes);
+            });
+        }
+    }
+
+    pub fn wait_for_stores() {}
+}
+
+pub mod warpgroup {
+    use core::array::from_fn;
+
+    use super::swizzled;
+    use crate::abi::{Format, Product, transposed};
+    use crate::device::emulated::{matrix, scheduler};
+    use crate::device::{PANEL_BYTES, WARP_SIZE};
+
+    /// The 16 values of `k` in one row of the operand at `offset`.
+    fn row_of(format: Format, offset: u32, is_transposed: bool, row: u32) -> [f32; 16] {
+        scheduler::with_all_shared(|words| {
+            let pair_at = |byte: u32| matrix::decode(format, words[swizzled(byte) as usize / 4]);
+            if is_transposed {
+                let top = offset + row / 64 * PANEL_BYTES + row % 64 * 2;
+                return from_fn(|k| pair_at(top + 128 * k as u32)[row as usize % 2]);
+            }
+            let pairs: [_; 8] = from_fn(|pair| pair_at(offset + 128 * row + 4 * pair as u32));
+            from_fn(|k| pairs[k / 2][k % 2])
+        })
+    }
+
+    pub unsafe fn begin() {}
+
+    pub unsafe fn multiply<const PRODUCT: Product, const N: usize>(
+        format: Format,
+        [a, b]: [u32; 2],
+        c: &mut [[f32; 4]; N],
+    ) {
+        let thread = scheduler::position().thread;
+        let (warp, lane) = (thread / WARP_SIZE % 4, thread % WARP_SIZE);
+        let a = [0, 8]
+            .map(|down| row_of(format, a, transposed(PRODUCT)[0], 16 * warp + lane / 4 + down));
+        for (n, c) in (0..).zip(c) {
+            let b = [0, 1]
+                .map(|next| row_of(format, b, transposed(PRODUCT)[1], 8 * n + lane % 4 * 2 + next));
+            for i in 0..4 {
+                c[i] = (0..16).fold(c[i], |sum, k| sum + a[i / 2][k] * b[i % 2][k]);
+            }
+        }
+    }
+
+    pub unsafe fn commit() {}
+
+    pub unsafe fn wait<const PENDING: u32>(_: &mut [[f32; 4]]) {}
+}

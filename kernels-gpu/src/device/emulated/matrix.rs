@@ -1,0 +1,58 @@
+//! `ldmatrix` and `mma.sync` on the CPU.
+
+use core::array::from_fn;
+
+use super::{convert, scheduler, shared, warp};
+use crate::abi::Format;
+
+/// # Safety
+/// Every lane of the warp makes this call.
+pub unsafe fn load(offset: u32, transpose: bool) -> [u32; 4] {
+    let (row, word) = (warp::lane_id() as usize / 4, warp::lane_id() as usize % 4);
+    // SAFETY: the emulator checks the offset.
+    scheduler::exchange(unsafe { shared::load_wide(offset) }, |rows| {
+        from_fn(|square| {
+            let rows = &rows[8 * square..];
+            let half = |from: usize| rows[from][row / 2] >> (16 * (row % 2)) & 0xffff;
+            if transpose { half(2 * word) | half(2 * word + 1) << 16 } else { rows[row][word] }
+        })
+    })
+}
+
+/// The numbers in a word. TF32 has only one.
+pub(super) fn decode(format: Format, word: u32) -> [f32; 2] {
+    match format {
+        Format::F16 => convert::unpack_f16(word),
+        Format::Bf16 => convert::unpack_bf16(word),
+        _ => [f32::from_bits(word & TF32_BITS), 0.0],
+    }
+}
+
+const TF32_BITS: u32 = 0xffff_e000;
+
+/// # Safety
+/// Every lane of the warp makes this call.
+pub unsafe fn multiply(format: Format, a: [u32; 4], b: [u32; 2], c: [f32; 4]) -> [f32; 4] {
+    let (row, column) = (warp::lane_id() as usize / 4, warp::lane_id() as usize % 4 * 2);
+    // Four numbers of each of three rows: the upper one of `A`, the lower, and `B`'s.
+    let numbers = [a[0], a[2], a[1], a[3], b[0], b[1]].map(|word| decode(format, word));
+    let offer: [u32; 12] = from_fn(|i| numbers[i / 2][i % 2].to_bits());
+    scheduler::exchange(offer, |lanes| {
+        from_fn(|i| {
+            let mut sum = c[i];
+            for word in 0..4 {
+                let a = &lanes[4 * row + word][4 * (i / 2)..][..4];
+                let b = &lanes[4 * (column + i % 2) + word][8..];
+                for k in 0..4 {
+                    sum += f32::from_bits(a[k]) * f32::from_bits(b[k]);
+                }
+            }
+            sum
+        })
+    })
+}
+
+pub fn round_to_tf32(word: u32) -> u32 {
+    let rounded = if f32::from_bits(word).is_nan() { word | 1 << 22 } else { word + (1 << 12) };
+    rounded & TF32_BITS
+}
