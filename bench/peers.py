@@ -6,17 +6,21 @@ host's launch cost; `graph` replays a CUDA graph and is the figure to beat.
 """
 
 import argparse
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from peer_parts import mlp, multi, weight_norm
 from peer_parts.timing import Recorder
 
-PARTS = ("multi", "weight_norm", "weight_norm_compile", "adam_compile", "mlp")
+PARTS = ("multi", "weight_norm", "weight_norm_compile", "adam_compile", *mlp.PARTS)
 
 # Compiling an optimizer's step takes minutes, and longer the more tensors it has.
 COMPILED_WORKS = ("gpt2", "resnet50")
+
+Name = TypeVar("Name", str, mlp.Work)
 
 
 def read_workloads() -> dict[str, list[int]]:
@@ -25,19 +29,32 @@ def read_workloads() -> dict[str, list[int]]:
     return {name: [int(k) for k in lengths] for name, *lengths in map(str.split, lines)}
 
 
-def parse_arguments(works: list[str]) -> argparse.Namespace:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, metavar="OUT.json", help="where the rows are written")
     parser.add_argument(
-        "--parts", nargs="+", choices=PARTS, default=["multi"], help="default: multi"
+        "--parts", nargs="*", choices=PARTS, help="default: multi, unless there are --networks"
     )
     parser.add_argument(
         "--works",
         nargs="+",
-        choices=works,
-        help=f"default: all for multi, and {' and '.join(COMPILED_WORKS)} for adam_compile",
+        help="only the models and networks whose names contain one of these; by default all, "
+        f"but {' and '.join(COMPILED_WORKS)} for adam_compile",
     )
-    return parser.parse_args()
+    parser.add_argument(
+        "--networks",
+        nargs="+",
+        type=mlp.parse_work,
+        default=[],
+        help="more MLPs, like '[1024, 512] batch 4096 float16'",
+    )
+    arguments = parser.parse_args()
+    arguments.parts = arguments.parts or ([] if arguments.networks else ["multi"])
+    return arguments
+
+
+def chosen(names: Iterable[Name], works: Sequence[str] | None) -> list[Name]:
+    return [name for name in names if not works or any(work in str(name) for work in works)]
 
 
 def ceilings(recorder: Recorder) -> None:
@@ -49,7 +66,7 @@ def ceilings(recorder: Recorder) -> None:
 
 def main() -> None:
     workloads = read_workloads()
-    arguments = parse_arguments(list(workloads))
+    arguments = parse_arguments()
     if not torch.cuda.is_available():
         raise SystemExit("error: PyTorch finds no GPU; install a build of it for CUDA")
     torch.set_default_device("cuda")
@@ -58,17 +75,18 @@ def main() -> None:
     recorder = Recorder(arguments.out)
     ceilings(recorder)
     if "multi" in arguments.parts:
-        for work in arguments.works or workloads:
+        for work in chosen(workloads, arguments.works):
             multi.run(recorder, work, workloads[work])
             torch.cuda.empty_cache()
     if "weight_norm" in arguments.parts:
         weight_norm.run(recorder)
-    if "mlp" in arguments.parts:
-        mlp.run(recorder)
+    listed = [name for part in mlp.PARTS if part in arguments.parts for name in mlp.PARTS[part]]
+    for network in chosen([*map(mlp.parse_work, listed), *arguments.networks], arguments.works):
+        mlp.run(recorder, network)
     if "weight_norm_compile" in arguments.parts:
         weight_norm.run_compiled(recorder)
     if "adam_compile" in arguments.parts:
-        for work in arguments.works or COMPILED_WORKS:
+        for work in chosen(workloads, arguments.works or COMPILED_WORKS):
             multi.run_compiled_adam(recorder, work, workloads[work])
 
 

@@ -11,7 +11,7 @@ Usage: run.sh PART...
   conformance           the recorded cases
   examples              the examples that need no input
   pytorch               AdamW's state moving from PyTorch
-  bench [PART...]       the benchmark and its peers; `bin/compare --help` lists parts and options
+  bench [PART...]       the benchmark and its peers, as in `bench mlp`; see `bin/compare --help`
   all                   each of those, which is the default
 
 It carries on after a part that fails, and then exits with 1.

@@ -2,6 +2,7 @@
 
 mod data;
 mod host;
+mod mlp;
 mod multi;
 mod timer;
 mod weight_norm;
@@ -18,11 +19,14 @@ use crate::timer::Timer;
 struct Arguments {
     /// The JSON file to write.
     out: PathBuf,
-    /// What to measure. By default, everything.
+    /// What to measure. By default everything, unless there are `--networks`.
     parts: Vec<Part>,
     /// Only workloads whose names contain one of these.
     #[arg(long, num_args = 1..)]
     works: Vec<String>,
+    /// More MLPs, like `[1024, 512] batch 4096 float16`, then any of gelu, tf32, portable, unfused.
+    #[arg(long, num_args = 1..)]
+    networks: Vec<mlp::Work>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -36,6 +40,10 @@ enum Part {
     WeightNorm,
     /// Weight norm on row lengths and column counts from 1 to 2²².
     WeightNormSweep,
+    /// The MLPs that have targets.
+    Mlp,
+    /// MLPs of other shapes, types and kernels.
+    MlpMore,
 }
 
 fn main() -> Result<()> {
@@ -43,7 +51,8 @@ fn main() -> Result<()> {
         return host::cold_start_child();
     }
     let arguments = Arguments::parse();
-    let wanted = |part| arguments.parts.is_empty() || arguments.parts.contains(&part);
+    let everything = arguments.parts.is_empty() && arguments.networks.is_empty();
+    let wanted = |part| everything || arguments.parts.contains(&part);
     let stream = Stream::new(&Device::cuda(0)?)?;
     println!("{}", stream.device());
     let mut timer = Timer::new(&stream, arguments.out.clone(), arguments.works.clone())?;
@@ -56,6 +65,10 @@ fn main() -> Result<()> {
     if wanted(Part::WeightNormSweep) {
         weight_norm::sweep(&mut timer)?;
     }
+    let lists = [(Part::Mlp, mlp::WITH_TARGETS), (Part::MlpMore, mlp::MORE)];
+    let names = lists.into_iter().filter(|&(part, _)| wanted(part)).flat_map(|(_, names)| names);
+    let listed = names.map(|name| name.parse()).collect::<Result<_>>()?;
+    mlp::run(&mut timer, [listed, arguments.networks.clone()].concat())?;
     if wanted(Part::Host) {
         host::run(&mut timer)?;
     }

@@ -91,6 +91,16 @@ impl<'a> Timer<'a> {
     pub fn measure(
         &mut self,
         case: Case<'_>,
+        run: impl FnMut(&Stream) -> fusedstep::Result<()>,
+    ) -> Result<()> {
+        self.measure_flops(case, 0, run)
+    }
+
+    /// Likewise. Work that has `flops` is rated by them, and not by its bytes.
+    pub fn measure_flops(
+        &mut self,
+        case: Case<'_>,
+        flops: usize,
         mut run: impl FnMut(&Stream) -> fusedstep::Result<()>,
     ) -> Result<()> {
         let Case { work, op, bytes, unroll } = case;
@@ -99,9 +109,13 @@ impl<'a> Timer<'a> {
             (0..unroll).try_for_each(|_| run(stream))
         })?;
         let graph = self.microseconds(|| captured.launch(self.stream))? / unroll as f64;
-        let share = 100.0 * bytes as f64 / graph / self.copy_rate;
-        println!("{op:<22}{work:<34}{eager:>9.1} eager{graph:>9.1} graph{share:>6.1}%");
-        self.record(work, op, json!({ "bytes": bytes, "flops": 0, "eager": eager, "graph": graph }))
+        let rate = match flops {
+            0 => format!("{:>6.1}%", 100.0 * bytes as f64 / graph / self.copy_rate),
+            _ => format!("{:>6.1} TFLOP/s", flops as f64 / graph / 1e6),
+        };
+        println!("{op:<22}{work:<34}{eager:>9.1} eager{graph:>9.1} graph{rate}");
+        let row = json!({ "bytes": bytes, "flops": flops, "eager": eager, "graph": graph });
+        self.record(work, op, row)
     }
 
     /// Records a figure that is not a kernel's time.

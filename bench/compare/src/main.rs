@@ -29,7 +29,7 @@ struct Arguments {
     #[arg(long, value_name = "DIR", default_value = "results")]
     out: PathBuf,
     /// Measure nothing, and report on these JSON files. Later ones override earlier rows.
-    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["parts", "works"])]
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["parts", "works", "networks"])]
     report: Vec<PathBuf>,
     /// The workload to chart, for the operations that have it. The others show their first.
     #[arg(long, value_name = "WORK", default_value = "gpt2")]

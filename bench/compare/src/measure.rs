@@ -8,10 +8,11 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 
-const OUR_PARTS: &[&str] = &["multi", "host", "weight_norm", "weight_norm_sweep"];
+const OUR_PARTS: &[&str] =
+    &["multi", "host", "weight_norm", "weight_norm_sweep", "mlp", "mlp_more"];
 /// The peers' parts that take seconds, and so run by default.
-const QUICK_PARTS: &[&str] = &["multi", "weight_norm"];
-const REQUESTED_PARTS: &[&str] = &["weight_norm_compile", "adam_compile", "mlp"];
+const QUICK_PARTS: &[&str] = &["multi", "weight_norm", "mlp", "mlp_more"];
+const REQUESTED_PARTS: &[&str] = &["weight_norm_compile", "adam_compile"];
 
 #[derive(Args)]
 pub struct Options {
@@ -19,9 +20,13 @@ pub struct Options {
     #[arg(long, num_args = 1..)]
     #[arg(value_parser = PossibleValuesParser::new([OUR_PARTS, REQUESTED_PARTS].concat()))]
     parts: Vec<String>,
-    /// Only these models of workloads.txt.
+    /// Only the models and networks whose names contain one of these.
     #[arg(long, num_args = 1..)]
     works: Vec<String>,
+    /// More MLPs, like `[1024, 512] batch 4096 float16`, then any of gelu, tf32, portable, unfused.
+    /// Without `--parts`, nothing else is measured.
+    #[arg(long, num_args = 1..)]
+    networks: Vec<String>,
     /// Leave out PyTorch and Apex.
     #[arg(long)]
     no_peers: bool,
@@ -31,26 +36,29 @@ pub struct Options {
 }
 
 impl Options {
-    fn among(&self, known: &[&str]) -> Vec<&str> {
-        self.parts.iter().map(String::as_str).filter(|part| known.contains(part)).collect()
+    /// A program's parts among those that it knows. `None` if it has nothing to do.
+    fn parts_for(&self, usual: &[&'static str], requested: &[&str]) -> Option<Vec<&str>> {
+        if self.parts.is_empty() && self.networks.is_empty() {
+            return Some(usual.into());
+        }
+        let known = |part: &&str| usual.contains(part) || requested.contains(part);
+        let parts: Vec<_> = self.parts.iter().map(String::as_str).filter(known).collect();
+        (!parts.is_empty() || !self.networks.is_empty()).then_some(parts)
     }
 
-    /// The parts for `bench`, which takes none to mean all. `None` if it has nothing to do.
     fn our_parts(&self) -> Option<Vec<&str>> {
-        Some(self.among(OUR_PARTS)).filter(|ours| !ours.is_empty() || self.parts.is_empty())
+        self.parts_for(OUR_PARTS, &[])
     }
 
     fn peer_parts(&self) -> Option<Vec<&str>> {
-        let parts = match self.parts.is_empty() {
-            true => QUICK_PARTS.to_vec(),
-            false => self.among(&[QUICK_PARTS, REQUESTED_PARTS].concat()),
-        };
-        Some(parts).filter(|parts| !parts.is_empty() && !self.no_peers)
+        self.parts_for(QUICK_PARTS, REQUESTED_PARTS).filter(|_| !self.no_peers)
     }
 
     fn finish(&self, command: &mut Command) -> Result<()> {
-        if !self.works.is_empty() {
-            command.arg("--works").args(&self.works);
+        for (option, values) in [("--works", &self.works), ("--networks", &self.networks)] {
+            if !values.is_empty() {
+                command.arg(option).args(values);
+            }
         }
         let program = command.get_program().display().to_string();
         let status = command.status().with_context(|| format!("could not start `{program}`"))?;
@@ -93,7 +101,7 @@ mod tests {
 
     fn options(parts: &[&str]) -> Options {
         let parts = parts.iter().map(ToString::to_string).collect();
-        Options { parts, works: vec![], no_peers: false, script: PathBuf::new() }
+        Options { parts, works: vec![], networks: vec![], no_peers: false, script: PathBuf::new() }
     }
 
     #[test]
@@ -103,6 +111,12 @@ mod tests {
         assert_eq!(mixed.peer_parts().unwrap(), ["multi", "adam_compile"]);
         assert_eq!(options(&["host"]).peer_parts(), None);
         assert_eq!(options(&["adam_compile"]).our_parts(), None);
-        assert_eq!(options(&[]).our_parts(), Some(vec![]));
+        assert_eq!(options(&[]).our_parts().unwrap(), OUR_PARTS);
+    }
+
+    #[test]
+    fn named_networks_go_to_both_programs_in_place_of_the_usual_parts() {
+        let alone = Options { networks: vec!["[8, 8] batch 8 float16".into()], ..options(&[]) };
+        assert_eq!([alone.our_parts(), alone.peer_parts()], [Some(vec![]), Some(vec![])]);
     }
 }

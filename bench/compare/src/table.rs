@@ -31,7 +31,8 @@ pub fn summary(comparisons: &[Comparison<'_>]) -> String {
     let missed = with(Some(false)).map(|case| {
         let [percent, speed_up, rule, _] = judgement(case);
         let Row { op, work, .. } = case.ours;
-        format!("missed: {op} on {work}: {percent} of copy, speed-up {speed_up}; needs {rule}\n")
+        let share = if percent == ABSENT { String::new() } else { format!("{percent} of copy, ") };
+        format!("missed: {op} on {work}: {share}speed-up {speed_up}; needs {rule}\n")
     });
     let counts = [Some(true), Some(false), None].map(|verdict| with(verdict).count());
     let (missed, [met, unmet, unjudged]) = (missed.collect::<String>(), counts);
