@@ -9,9 +9,6 @@ use serde_json::{Value, json};
 
 use crate::support::stream;
 
-/// Operations that have cases, but that the library does not have.
-const UNIMPLEMENTED: [&str; 1] = ["mlp"];
-
 fn recorded() -> Folder<'static> {
     let tensors = include_bytes!("../conformance/tensors.safetensors");
     Folder::parse(include_bytes!("../conformance/cases.json"), tensors).unwrap()
@@ -19,9 +16,7 @@ fn recorded() -> Folder<'static> {
 
 #[test]
 fn the_recorded_cases_pass() {
-    let mut folder = recorded();
-    folder.cases.retain(|case| !UNIMPLEMENTED.iter().any(|op| case["op"] == *op));
-    assert_eq!(folder.run(&stream()).to_string(), "79 passed, 0 failed");
+    assert_eq!(recorded().run(&stream()).to_string(), "88 passed, 0 failed");
 }
 
 #[test]
@@ -44,6 +39,12 @@ fn a_changed_or_malformed_case_fails_alone() {
         ("weight_norm.0", "/args/dim", json!(-1), "`g` of"),
         ("weight_norm.0", "/args/dim", json!(9), "axis 9"),
         ("weight_norm.0", "/args/dim", json!(-9), "`dim` is -9"),
+        ("mlp.2", "/args/activation", json!("sigmoid"), "differs"),
+        ("mlp.2", "/args/activation", json!("swish"), "`activation` is swish"),
+        ("mlp.2", "/args/bias", json!(false), "no tensor `db0`"),
+        ("mlp.3", "/args/bias", json!(true), "no tensor `b0`"),
+        ("mlp.2", "/args/sizes", json!([12]), "`widths`"),
+        ("mlp.2", "/args/sizes", json!([12, 24, 1 << 30, 4]), "`w1` has 216 elements"),
     ];
     let (mut folder, stream) = (recorded(), stream());
     let originals = folder.cases.clone();

@@ -4,6 +4,7 @@ mod case;
 mod compare;
 mod linear;
 mod loss_scale;
+mod mlp;
 mod tensors;
 mod train;
 mod updates;
@@ -38,6 +39,7 @@ fn dispatch(case: &Case, stream: &Stream, tensors: &mut Tensors) -> Result<()> {
         "update_scale" | "update_scale_hysteresis" => loss_scale::update_scale,
         "train" => train::train,
         "weight_norm" => weight_norm::weight_norm,
+        "mlp" => mlp::mlp,
         unknown => bail!("unknown operation `{unknown}`"),
     };
     operation(case, stream, tensors)

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
-use fusedstep::{DType, Stream, bf16, f16};
+use fusedstep::{DType, Stream, TensorMut, bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
@@ -104,6 +104,10 @@ impl Tensors {
     fn buffer(&self, role: &str) -> Result<&AnyBuffer> {
         self.buffers.get(role).with_context(|| missing(role))
     }
+}
+
+pub fn whole(buffer: &mut AnyBuffer) -> Result<TensorMut<'_>> {
+    Ok(buffer.split_mut(&[buffer.len()])?.remove(0))
 }
 
 fn missing(role: &str) -> String {

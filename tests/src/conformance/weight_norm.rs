@@ -1,11 +1,11 @@
 //! Weight norm, forward and then backward.
 
 use anyhow::{Context, Result};
+use fusedstep::Stream;
 use fusedstep::weight_norm::{Axis, Backward, Forward, Layer, WeightNorm};
-use fusedstep::{Stream, TensorMut};
 
+use super::tensors::whole;
 use super::{Case, Tensors};
-use crate::AnyBuffer;
 
 pub fn weight_norm(case: &Case, stream: &Stream, tensors: &mut Tensors) -> Result<()> {
     let shape = tensors.shape("v")?;
@@ -34,8 +34,4 @@ fn axis(dim: isize, rank: usize) -> Result<Axis> {
         _ => rank.checked_add_signed(dim),
     };
     kept.map(Axis::Keep).with_context(|| format!("argument `dim` is {dim}"))
-}
-
-fn whole(buffer: &mut AnyBuffer) -> Result<TensorMut<'_>> {
-    Ok(buffer.split_mut(&[buffer.len()])?.remove(0))
 }
