@@ -35,13 +35,13 @@ const G: [f64; 2 * END] =
 const ZEROS: [f64; 2 * END] = [0.0; 2 * END];
 
 /// One test's turn with the device's memory. Make it first, so that it is dropped last.
-struct Turn {
-    stream: Stream,
+pub struct Turn {
+    pub stream: Stream,
     _exclusive: MutexGuard<'static, ()>,
 }
 
 impl Turn {
-    fn take() -> Self {
+    pub fn take() -> Self {
         static MEMORY: Mutex<()> = Mutex::new(());
         Self { _exclusive: MEMORY.lock().unwrap_or_else(PoisonError::into_inner), stream: stream() }
     }

@@ -15,6 +15,7 @@ mod graph;
 mod huge;
 mod loss_scaler;
 mod memory;
+mod mlp;
 mod ops;
 mod optim;
 mod reference;

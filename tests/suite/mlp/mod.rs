@@ -1,0 +1,16 @@
+//! The MLP's operations, forward and backward.
+
+mod accuracy;
+mod case;
+mod edges;
+mod exact;
+mod huge;
+mod inputs;
+mod interval;
+#[cfg(feature = "cuda")]
+mod large;
+mod passes;
+mod reference;
+mod refusals;
+mod repeatability;
+mod shapes;
