@@ -109,6 +109,11 @@ impl<A: Algorithm> Optimizer<A> {
         self.set_settings(stream, group, self.settings(group)?.with_lr(lr))
     }
 
+    /// A group's current learning rate.
+    pub fn group_lr(&self, group: &str) -> Result<f64> {
+        Ok(self.settings(group)?.learning_rate())
+    }
+
     /// A group's current settings.
     pub fn settings(&self, group: &str) -> Result<A> {
         Ok(self.groups[self.group_index(group)?].settings)

@@ -165,6 +165,7 @@ fn groups_with_different_rates_are_set_one_by_one() -> Outcome {
     let params = tensors(&stream, DType::F32, &[&[1.0], &[1.0]]);
     let mut model = Model::new(&stream, &[Sgd::new(0.5); 2], params, |builder| builder);
     model.optimizer.set_group_lr(&stream, "group1", 0.25)?;
+    assert_eq!(model.optimizer.group_lr("group1")?, 0.25);
     assert_refused!(
         model.optimizer.set_lr(&stream, 1.0),
         InvalidSetting,
