@@ -1,0 +1,83 @@
+//! Building an optimizer from named variables.
+
+use std::collections::BTreeMap;
+use std::sync::PoisonError;
+
+use candle_core::{Device, Var};
+use candle_nn::VarMap;
+use fusedstep::Algorithm;
+
+use crate::bridge::Bridge;
+use crate::optimizer::Variables;
+use crate::{Optimizer, Result};
+
+/// A `VarMap`'s variables with their names, in the order of those.
+pub fn named_vars(vars: &VarMap) -> impl Iterator<Item = (String, Var)> + use<> {
+    let vars = vars.data().lock().unwrap_or_else(PoisonError::into_inner);
+    BTreeMap::from_iter(vars.clone()).into_iter()
+}
+
+/// Gathers an [`Optimizer`]'s variables.
+#[derive(Debug)]
+#[must_use = "a builder does nothing until it is built"]
+pub struct OptimizerBuilder<A: Algorithm> {
+    device: Device,
+    groups: Vec<Group<A>>,
+    vars: Variables,
+}
+
+#[derive(Debug)]
+struct Group<A> {
+    name: String,
+    settings: A,
+    len: usize,
+}
+
+impl<A: Algorithm> OptimizerBuilder<A> {
+    pub(crate) fn new(device: &Device) -> Self {
+        Self { device: device.clone(), groups: Vec::new(), vars: Variables::default() }
+    }
+
+    /// Adds a group of named variables with its own settings.
+    ///
+    /// Variables may mix `f32`, `f16` and `bf16`. They are sorted by name, so the order of a hash
+    /// map changes no result. List tied weights once.
+    pub fn group(
+        mut self,
+        name: impl Into<String>,
+        settings: A,
+        vars: impl IntoIterator<Item = (impl Into<String>, Var)>,
+    ) -> Self {
+        let mut vars: Vec<_> = vars.into_iter().map(|(name, var)| (name.into(), var)).collect();
+        vars.sort_by(|(a, _), (b, _)| String::cmp(a, b));
+        self.groups.push(Group { name: name.into(), settings, len: vars.len() });
+        self.vars.0.extend(vars);
+        self
+    }
+
+    /// Checks everything, allocates the state and compiles the kernels. Waits for the device.
+    pub fn build(self) -> Result<Optimizer<A>> {
+        self.build_with(|options| options)
+    }
+
+    /// Like [`build`](Self::build), with any option of [fusedstep's
+    /// builder](fusedstep::OptimizerBuilder), such as loss scaling or compact state. See the [crate's
+    /// example](crate).
+    pub fn build_with(
+        self,
+        options: impl FnOnce(fusedstep::OptimizerBuilder<'_, A>) -> fusedstep::OptimizerBuilder<'_, A>,
+    ) -> Result<Optimizer<A>> {
+        let Self { device, groups, vars } = self;
+        let bridge = Bridge::new(&device)?;
+        // Before the locks are taken, in case `options` reads a variable.
+        let builder = options(fusedstep::Optimizer::builder(bridge.stream()));
+        let inner = bridge.lend(&vars.loans(), &[], |params, _| {
+            let mut params = vars.0.iter().map(|(name, _)| name).zip(params);
+            let builder = groups.iter().fold(builder, |builder, group| {
+                builder.group(&group.name, group.settings, params.by_ref().take(group.len))
+            });
+            builder.build()
+        })?;
+        Optimizer::assemble(inner, bridge, vars, groups.into_iter().next().map(|group| group.name))
+    }
+}

@@ -1,0 +1,73 @@
+//! What can go wrong.
+
+use candle_core::{DType, Shape};
+
+/// The result of every fallible call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call was refused. Bad input is reported before anything is written.
+///
+/// It converts to candle's error, so `?` works in a function that returns that.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Error {
+    /// fusedstep refused the call.
+    #[error(transparent)]
+    Fusedstep(#[from] fusedstep::Error),
+
+    /// One of candle's operations failed.
+    #[error(transparent)]
+    Candle(#[from] candle_core::Error),
+
+    /// fusedstep does not run on this device.
+    #[error("cannot run on {device}; {remedy}")]
+    #[non_exhaustive]
+    UnsupportedDevice { device: String, remedy: &'static str },
+
+    /// A tensor is on another of candle's devices. Two that were opened separately differ even on
+    /// one GPU.
+    #[error(
+        "{tensor} is on {found} but the optimizer is on {expected}; use clones of one `Device`"
+    )]
+    #[non_exhaustive]
+    WrongDevice { tensor: String, found: String, expected: String },
+
+    /// An optimizer cannot take a tensor of this type.
+    #[error("{tensor} is {}; pass f32, f16 or bf16", found.as_str())]
+    #[non_exhaustive]
+    WrongType { tensor: String, found: DType },
+
+    /// A gradient's shape is not its variable's.
+    #[error("{tensor} has shape {found:?}; pass one with its variable's, {expected:?}")]
+    #[non_exhaustive]
+    WrongShape { tensor: String, found: Shape, expected: Shape },
+
+    /// A tensor was assembled from a storage that does not suit it.
+    #[error("{tensor} {problem}; make it with one of candle's constructors")]
+    #[non_exhaustive]
+    BadStorage { tensor: String, problem: &'static str },
+
+    /// No variable has this name.
+    #[error("there is no variable named `{name}`; use a name that was given to the builder")]
+    #[non_exhaustive]
+    UnknownName { name: String },
+
+    /// A graph would hold the addresses of tensors that candle goes on to free.
+    #[error("candle's stream is being captured in a graph; use the optimizer before or after")]
+    Capturing,
+
+    /// A checkpoint cannot tell unnamed variables apart, and a `VarMap` lists them in a different
+    /// order in each run.
+    #[error("a checkpoint needs the variables' names; use `Optimizer::builder` instead of `new`")]
+    Unnamed,
+}
+
+impl From<Error> for candle_core::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Candle(error) => error,
+            other => Self::wrap(other),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! From a loss to updated variables.
+
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Tensor};
+use fusedstep::ops::{Scale, ScaleTensors};
+use fusedstep::{Algorithm, GradAccumulator, TensorMut, TensorRef, Update};
+
+use super::Optimizer;
+use crate::Result;
+use crate::bridge::Loan;
+
+/// The gradients accumulated since the last `step_accumulated`.
+pub struct Sums {
+    values: GradAccumulator,
+    /// Which variables have had a gradient.
+    present: Vec<bool>,
+}
+
+impl<A: Algorithm> Optimizer<A> {
+    /// Scales `loss`, runs candle's backward pass and takes a [`step`](Self::step).
+    pub fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
+        let grads = self.scale(loss)?.backward()?;
+        self.step(&grads)
+    }
+
+    /// `loss` times the loss scale, in at least `f32` so that the product does not overflow. It
+    /// does not wait for the device. Without loss scaling the scale is 1.
+    pub fn scale(&mut self, loss: &Tensor) -> Result<Tensor> {
+        let Self { inner, scalar_plan, bridge, .. } = self;
+        // A new tensor each time, because the loss's graph keeps it.
+        let scale = Tensor::zeros((), DType::F32, bridge.device())?;
+        let loan = Loan { role: "the tensor for", name: "scale", tensor: &scale };
+        bridge.lend(&[loan], &[], |copies, _| {
+            let copies = copies.into_iter().map(|copy| ScaleTensors::new(inner.loss_scale(), copy));
+            Scale::new(1.0).run(bridge.stream(), scalar_plan, copies)
+        })?;
+        let wide = if loss.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+        Ok(loss.to_dtype(wide)?.broadcast_mul(&scale.to_dtype(wide)?.to_device(loss.device())?)?)
+    }
+
+    /// Queues one step: see [`fusedstep::Optimizer::step`]. With loss scaling, `grads` must come
+    /// from a [scaled](Self::scale) loss.
+    ///
+    /// A variable with no gradient stays as it is, with its state and step count. The gradients
+    /// are unchanged, and may be dropped at once. Only one that is not contiguous is copied.
+    ///
+    /// With half-precision variables the first step waits for the device, to take their values as
+    /// the master weights. No other does.
+    pub fn step(&mut self, grads: &GradStore) -> Result<()> {
+        let grads = self.vars.dense_grads(grads)?;
+        self.prepare_step()?;
+        let Self { inner, vars, bridge, .. } = self;
+        bridge.lend(&vars.loans(), &vars.grad_loans(&grads), |params, grads| {
+            inner.step(bridge.stream(), updates(params, grads))
+        })?;
+        self.masters_settled = true;
+        Ok(())
+    }
+
+    /// Adds `weight` times a micro-batch's gradients to sums in `f32`, in one launch. The first
+    /// call allocates those, and waits for the device.
+    pub fn accumulate(&mut self, grads: &GradStore, weight: f64) -> Result<()> {
+        let grads = self.vars.dense_grads(grads)?;
+        let Self { sums, vars, bridge, .. } = self;
+        let sums = match sums {
+            Some(sums) => sums,
+            None => sums.insert(Sums {
+                values: GradAccumulator::new(bridge.stream(), vars.lengths())?,
+                present: vec![false; grads.len()],
+            }),
+        };
+        bridge.lend(&[], &vars.grad_loans(&grads), |_, grads| {
+            sums.values.add(bridge.stream(), weight, grads)
+        })?;
+        sums.present.iter_mut().zip(&grads).for_each(|(present, grad)| *present |= grad.is_some());
+        Ok(())
+    }
+
+    /// Takes a [`step`](Self::step) with the [accumulated](Self::accumulate) sums, and clears
+    /// them. A variable that no micro-batch had a gradient for is left out.
+    pub fn step_accumulated(&mut self) -> Result<()> {
+        self.prepare_step()?;
+        let Self { inner, sums: Some(sums), vars, bridge, .. } = self else {
+            return self.step(&GradStore::default());
+        };
+        bridge.lend(&vars.loans(), &[], |params, _| {
+            let grads = sums.values.grads().zip(&sums.present);
+            let grads = grads.map(|(sum, present)| present.then(|| sum.into()));
+            inner.step(bridge.stream(), updates(params, grads))
+        })?;
+        self.masters_settled = true;
+        self.clear_sums()
+    }
+
+    pub(super) fn clear_sums(&mut self) -> Result<()> {
+        if let Some(sums) = &mut self.sums {
+            sums.values.zero(self.bridge.stream())?;
+            sums.present.fill(false);
+        }
+        Ok(())
+    }
+
+    fn prepare_step(&mut self) -> Result<()> {
+        match self.refused_rate.take() {
+            Some(error) => Err(error),
+            None => self.refresh_masters(),
+        }
+    }
+}
+
+fn updates<'a>(
+    params: Vec<TensorMut<'a>>,
+    grads: impl IntoIterator<Item = Option<TensorRef<'a>>>,
+) -> impl Iterator<Item = Update<'a>> {
+    params.into_iter().zip(grads).map(|(param, grad)| match grad {
+        Some(grad) => Update::new(param, grad),
+        None => Update::without_grad(param),
+    })
+}

@@ -1,0 +1,12 @@
+//! The adapter through its public API: on the CPU, and with the `cuda` feature on GPU 0 too.
+
+mod checkpoints;
+mod compact;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod gradients;
+mod refusals;
+mod scaling;
+mod support;
+mod threads;
+mod updates;

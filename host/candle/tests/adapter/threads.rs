@@ -1,0 +1,69 @@
+//! Variables that other threads read, and ranks that are threads.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use candle_core::{DType, Device, Var};
+use fusedstep::distributed::{Communicator, InProcess};
+use fusedstep_candle::{Optimizer, Sgd};
+
+use crate::support::*;
+
+/// Each reader locks two variables, in opposite orders, so no fixed order of ours would do.
+#[test]
+fn readers_neither_deadlock_a_step_nor_see_half_of_one() -> Outcome {
+    let [x, y] = [(); 2].map(|()| Var::zeros(64, DType::F32, &Device::Cpu).unwrap());
+    let mut optimizer = subtractor(&[&x, &y])?;
+    let ones = grads([(&x, x.ones_like()?), (&y, y.ones_like()?)]);
+    let done = &AtomicBool::new(false);
+    thread::scope(|scope| {
+        for (left, right) in [(&x, &y), (&y, &x)] {
+            scope.spawn(move || {
+                while !done.load(Ordering::Relaxed) {
+                    assert_eq!(values(&left.sub(right).unwrap()).unwrap(), [0.0; 64]);
+                }
+            });
+        }
+        let outcome = (0..300).try_for_each(|_| optimizer.step(&ones));
+        done.store(true, Ordering::Relaxed);
+        outcome
+    })?;
+    assert_eq!(values(&x)?, [-300.0; 64]);
+    Ok(())
+}
+
+#[test]
+fn an_optimizer_can_be_built_on_one_thread_and_used_on_another() -> Outcome {
+    on_each_device(|device| {
+        let x = var(&[3.0], DType::BF16, device)?;
+        let mut optimizer = subtractor(&[&x])?;
+        let train = move || -> Outcome<_> {
+            optimizer.backward_step(&x.sum_all()?)?;
+            values(&x)
+        };
+        assert_eq!(thread::spawn(train).join().unwrap()?, [2.0]);
+        Ok(())
+    })
+}
+
+#[test]
+fn sharded_ranks_average_their_gradients() -> Outcome {
+    on_each_device(|device| {
+        let train = |ranks: InProcess| -> Outcome<_> {
+            let (x, y) = (var(&[8.0], DType::BF16, device)?, var(&[8.0], DType::F32, device)?);
+            let slope = 1.0 + 2.0 * ranks.rank() as f64;
+            let builder = Optimizer::builder(device).group("all", Sgd::new(1.0), named([&x, &y]));
+            let mut optimizer = builder.build_with(|options| options.sharded(ranks))?;
+            optimizer
+                .backward_step(&(x.to_dtype(DType::F32)? - y.as_tensor())?.affine(slope, 0.0)?)?;
+            Ok([values(&x)?, values(&y)?])
+        };
+        thread::scope(|scope| {
+            let ranks = InProcess::group(2).into_iter().map(|rank| scope.spawn(|| train(rank)));
+            for rank in ranks.collect::<Vec<_>>() {
+                assert_eq!(rank.join().unwrap()?, [[6.0], [10.0]]);
+            }
+            Ok(())
+        })
+    })
+}
