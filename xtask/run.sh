@@ -9,23 +9,45 @@ Usage: run.sh PART...
   test [FILTER...]      the test suite, and the library's unit tests
   sanitize [FILTER...]  the suite under compute-sanitizer's memcheck, racecheck and initcheck
   conformance           the recorded cases
+  install               a new program built from the packaged crates, with only the driver
   examples              the examples that need no input
   pytorch               AdamW's state moving from PyTorch
   bench [PART...]       the benchmark and its peers, as in `bench mlp`; see `bin/compare --help`
   all                   each of those, which is the default
+
+A bundle of the candle adapter has `test`, `sanitize` and `all`, and instead of the others:
+
+  transformer [TASK...] the example; by default its tasks `compare` and `time`
 
 It carries on after a part that fails, and then exits with 1.
 Logs and results go to the folder in $RESULTS, by default ./results.
 TEXT
 }
 
-PARTS=(test sanitize conformance examples pytorch bench)
 BUNDLE=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+TRANSFORMER=$BUNDLE/examples/transformer
+if [[ -e $TRANSFORMER ]]; then
+    PARTS=(test sanitize transformer) SUITE=$BUNDLE/tests/adapter
+else
+    PARTS=(test sanitize conformance install examples pytorch bench) SUITE=$BUNDLE/tests/suite
+fi
 RESULTS=${RESULTS:-results}
 export PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1
 
 need() {
     command -v "$1" >/dev/null || { echo "error: $1 is missing: $2"; return 1; }
+}
+
+# candle links cuBLAS, cuRAND and NVRTC. They are in a CUDA toolkit, or else among the packages that
+# pip installs with PyTorch.
+find_candle_libraries() {
+    local folder packages
+    mapfile -t packages < <(python3 -c 'import nvidia; print(*nvidia.__path__, sep="\n")' 2>/dev/null)
+    local folders=("${CUDA_HOME:-/usr/local/cuda}"/lib64 /opt/cuda/lib64)
+    for folder in "${packages[@]}"; do folders+=("$folder"/*/lib); done
+    for folder in "${folders[@]}"; do
+        [[ ! -d $folder ]] || export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$folder
+    done
 }
 
 # Reads a test program's output. One that ran nothing has checked nothing, so that fails.
@@ -54,15 +76,15 @@ part_test() {
 # Tests provoke driver errors on purpose, and the huge and long ones would take hours. Racecheck
 # stalls when several threads launch at once, so the tests are shared among processes instead.
 sanitize_with() {
-    local suite=$BUNDLE/tests/suite shards=4 shard jobs=() names status=0
-    "$suite" --list --format terse --skip huge:: --skip nccl:: --skip distributed:: --skip _long "${@:2}" |
+    local shards=4 shard jobs=() names status=0
+    "$SUITE" --list --format terse --skip huge:: --skip nccl:: --skip distributed:: --skip _long "${@:2}" |
         sed 's/: test$//' >"$SCRATCH/$1.list"
     for ((shard = 0; shard < shards; shard++)); do
         mapfile -t names < <(awk "(NR - 1) % $shards == $shard" "$SCRATCH/$1.list")
         ((${#names[@]} > 0)) || continue
         PROPTEST_CASES=${PROPTEST_CASES:-4} compute-sanitizer --tool "$1" --error-exitcode 9 \
             --report-api-errors no --target-processes application-only --print-limit 20 \
-            "$suite" --test-threads 1 --exact "${names[@]}" &
+            "$SUITE" --test-threads 1 --exact "${names[@]}" &
         jobs+=($!)
     done
     for shard in "${jobs[@]}"; do wait "$shard" || status=1; done
@@ -87,6 +109,17 @@ part_sanitize() {
 
 part_conformance() {
     "$BUNDLE/bin/conformance" "$BUNDLE/conformance"
+}
+
+part_install() {
+    "$BUNDLE/bin/consumer"
+}
+
+part_transformer() {
+    if (($# > 0)); then "$TRANSFORMER" "$@"; return; fi
+    local status=0
+    "$TRANSFORMER" compare || status=1
+    "$TRANSFORMER" time --workloads "$BUNDLE/workloads.txt" && return $status
 }
 
 part_examples() {
@@ -139,7 +172,7 @@ each_part() {
 }
 
 check_part() {
-    if is_part "$1" && [[ $# == 1 || $1 =~ ^(test|sanitize|bench)$ ]]; then return; fi
+    if is_part "$1" && [[ $# == 1 || $1 =~ ^(test|sanitize|bench|transformer)$ ]]; then return; fi
     printf 'error: `%s` is not a part\n\n' "$*" >&2
     usage >&2
     exit 2
@@ -153,6 +186,7 @@ start_part() {
 [[ $1 != -h && $1 != --help ]] || { usage; exit; }
 each_part check_part "$@"
 mkdir -p "$RESULTS" && : >"$RESULTS/run.log" || exit
+[[ ! -e $TRANSFORMER ]] || find_candle_libraries
 STATUS=0 SUMMARY=()
 each_part start_part "$@"
 printf '%s\n' "== summary" "${SUMMARY[@]}" | tee -a "$RESULTS/run.log"

@@ -1,74 +1,96 @@
 //! `cargo xtask bundle`: all that needs a GPU, in one folder for a machine that has no Rust.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::artifacts::{self, Executable};
-use crate::tools;
+use crate::{package, tools};
 
-const FOLDER: &str = "bundle";
+/// For a bundle's archive.
 const MAX_BYTES: u64 = 48 << 20;
 
-/// Files and folders of the workspace, and their places in the bundle.
-const DATA: &[(&str, &str)] = &[
-    ("xtask/run.sh", "run.sh"),
+/// Files and folders of the workspace, and their places in a bundle.
+const COMMON_DATA: &[(&str, &str)] =
+    &[("xtask/run.sh", "run.sh"), ("bench/workloads.txt", "workloads.txt")];
+const LIBRARY_DATA: &[(&str, &str)] = &[
     ("bench/peers.py", "peers.py"),
     ("bench/peer_parts", "peer_parts"),
-    ("bench/workloads.txt", "workloads.txt"),
     ("host/examples/from_pytorch", "from_pytorch"),
     ("tests/conformance", "conformance"),
 ];
 
-pub fn build() -> Result<()> {
-    let built = artifacts::executables(
-        tools::cargo_with_cuda()?
-            .args(["build", "--profile=bundle", "--features=cuda,nccl", "--workspace"])
-            .args(["--exclude=xtask", "--exclude=fusedstep-kernels"])
-            .args(["--bins", "--tests", "--examples"]),
-    )?;
-    let folder = Path::new(FOLDER);
+/// What to copy, and its place in the bundle.
+type Item = (PathBuf, PathBuf);
+
+pub fn library() -> Result<()> {
+    let mut cargo = tools::cargo_with_cuda()?;
+    cargo.args(["build", "--all-features", "--workspace", "--bins"]);
+    cargo.args(["--exclude=xtask", "--exclude=fusedstep-kernels", "--exclude=fusedstep-candle"]);
+    let mut items = programs(&mut cargo)?;
+    items.push((package::consumer_for_gpu()?, "bin/consumer".into()));
+    pack("bundle", items.into_iter().chain(data(LIBRARY_DATA)))
+}
+
+pub fn candle() -> Result<()> {
+    let mut cargo = tools::cargo_with_nvcc()?;
+    cargo.args(["build", "--features=cuda", "--package=fusedstep-candle"]);
+    pack("bundle-candle", programs(&mut cargo)?.into_iter())
+}
+
+fn programs(cargo: &mut Command) -> Result<Vec<Item>> {
+    let built = artifacts::executables(cargo.args(["--profile=bundle", "--tests", "--examples"]))?;
+    let placed = |program: Executable| {
+        Some((program.path.clone(), Path::new(place(&program)?).join(program.name)))
+    };
+    Ok(built.into_iter().filter_map(placed).collect())
+}
+
+fn data(list: &[(&str, &str)]) -> impl Iterator<Item = Item> {
+    list.iter().map(|(source, place)| (source.into(), place.into()))
+}
+
+fn pack(name: &str, items: impl Iterator<Item = Item>) -> Result<()> {
+    let folder = Path::new(name);
     if folder.exists() {
         fs::remove_dir_all(folder)?;
     }
-    let mut bytes = 0;
-    for executable in &built {
-        if let Some(place) = place(executable) {
-            bytes += copy(&executable.path, &folder.join(place).join(&executable.name))?;
-        }
+    for (source, place) in items.chain(data(COMMON_DATA)) {
+        copy(&source, &folder.join(place))?;
     }
-    for (source, place) in DATA {
-        bytes += copy(Path::new(source), &folder.join(place))?;
-    }
-    ensure!(bytes <= MAX_BYTES, "the bundle takes {bytes} bytes, and the limit is {MAX_BYTES}");
+    let archive = format!("{name}.tar.gz");
+    tools::run(Command::new("tar").args(["-czf", &archive, name]))?;
+    let bytes = fs::metadata(&archive)?.len();
+    ensure!(bytes <= MAX_BYTES, "{archive} takes {bytes} bytes, and the limit is {MAX_BYTES}");
     let mebibytes = bytes as f64 / f64::from(1 << 20);
-    println!("{FOLDER}/ holds {mebibytes:.1} MiB: copy it to a GPU machine and run its run.sh");
+    println!("copy {name}/ or {archive} ({mebibytes:.1} MiB) to a GPU machine, and run its run.sh");
     Ok(())
 }
 
 /// The bundle's folder for a program, unless it has no use on a GPU.
 fn place(executable: &Executable) -> Option<&'static str> {
     match (executable.kind.as_str(), executable.is_test) {
-        ("test" | "lib", true) => Some("tests"),
+        ("test" | "lib" | "example", true) => Some("tests"),
         ("bin", false) => Some("bin"),
         ("example", false) => Some("examples"),
         _ => None,
     }
 }
 
-/// Copies a file or a folder, and returns its size.
-fn copy(source: &Path, target: &Path) -> Result<u64> {
+/// Copies a file or a folder.
+fn copy(source: &Path, target: &Path) -> Result<()> {
     if !source.is_dir() {
         target.parent().map_or(Ok(()), fs::create_dir_all)?;
-        return fs::copy(source, target).with_context(|| format!("copying {}", source.display()));
+        fs::copy(source, target).with_context(|| format!("copying {}", source.display()))?;
+        return Ok(());
     }
-    let mut bytes = 0;
     for entry in fs::read_dir(source)? {
         let name = entry?.file_name();
         if name != "__pycache__" {
-            bytes += copy(&source.join(&name), &target.join(&name))?;
+            copy(&source.join(&name), &target.join(&name))?;
         }
     }
-    Ok(bytes)
+    Ok(())
 }

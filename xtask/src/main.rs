@@ -4,6 +4,7 @@ mod artifacts;
 mod bench;
 mod bundle;
 mod conformance;
+mod package;
 mod ptx;
 mod tools;
 
@@ -23,7 +24,11 @@ enum Chore {
         arguments: Vec<OsString>,
     },
     /// Build the GPU tests, benchmark and examples into bundle/, for a machine with no Rust.
-    Bundle,
+    Bundle {
+        /// Build the candle adapter's tests and example into bundle-candle/ instead. Needs nvcc.
+        #[arg(long)]
+        candle: bool,
+    },
     /// Compile the kernels to the PTX in host/ptx, and check it with ptxas if that is installed.
     BuildPtx {
         /// Write nothing, and fail if the committed PTX is stale.
@@ -37,6 +42,8 @@ enum Chore {
     ClippyPtx,
     /// Run a folder of recorded cases, in the format of tests/conformance.
     Conformance(conformance::Options),
+    /// Pack the published crates, and run a new program against those and against a git URL.
+    Package,
 }
 
 fn main() -> ExitCode {
@@ -54,9 +61,11 @@ fn run() -> anyhow::Result<()> {
     std::env::set_current_dir(tools::root())?;
     match Chore::parse() {
         Chore::Bench { arguments } => bench::run(&arguments, &caller),
-        Chore::Bundle => bundle::build(),
+        Chore::Bundle { candle: false } => bundle::library(),
+        Chore::Bundle { candle: true } => bundle::candle(),
         Chore::BuildPtx { check, require_ptxas } => ptx::build(check, require_ptxas),
         Chore::ClippyPtx => ptx::compile::clippy(),
         Chore::Conformance(options) => conformance::run(&caller, &options),
+        Chore::Package => package::check(),
     }
 }

@@ -19,15 +19,37 @@ pub fn cargo() -> Command {
 pub fn cargo_with_cuda() -> Result<Command> {
     let mut cargo = cargo();
     if env::var_os("CUDA_LIBRARY_PATH").is_none() && !has_toolkit() {
-        let stub = root().join(".tools/driver-stub");
-        ensure!(
-            stub.is_dir(),
-            "there is no libcuda to link against: run `.ci/install`, install the CUDA toolkit, \
-             or set CUDA_LIBRARY_PATH to a folder that has lib64/libcuda.so"
-        );
-        cargo.env("CUDA_LIBRARY_PATH", stub);
+        let remedy = "there is no libcuda to link against: install the CUDA toolkit, set \
+                      CUDA_LIBRARY_PATH as the README says, or use the stub";
+        cargo.env("CUDA_LIBRARY_PATH", driver_stub().context(remedy)?);
     }
     Ok(cargo)
+}
+
+/// A folder whose `lib64/libcuda.so` programs can link against, but find no GPU with.
+pub fn driver_stub() -> Result<PathBuf> {
+    let stub = root().join(".tools/driver-stub");
+    ensure!(stub.is_dir(), "the driver's stub is missing: run `.ci/install`");
+    Ok(stub)
+}
+
+/// Cargo, able to build candle for a GPU: with the nvcc on `PATH`, or else the one in `.tools`.
+pub fn cargo_with_nvcc() -> Result<Command> {
+    let mut cargo = cargo_with_cuda()?;
+    if !search_path().iter().any(|folder| folder.join("nvcc").is_file()) {
+        let toolkit = root().join(".tools/cuda-toolkit");
+        ensure!(
+            toolkit.is_dir(),
+            "candle needs nvcc: put it on PATH, or run `.ci/install toolkit`"
+        );
+        let path = [toolkit.join("bin")].into_iter().chain(search_path());
+        cargo.env("PATH", env::join_paths(path)?).env("CUDA_HOME", toolkit);
+    }
+    Ok(cargo)
+}
+
+fn search_path() -> Vec<PathBuf> {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect()
 }
 
 /// Whether cust's build script will find a toolkit by itself.
@@ -57,8 +79,7 @@ pub fn output(command: &mut Command) -> Result<String> {
 
 /// `program` from `.tools`, or else from `PATH`.
 pub fn cuda_program(program: &str) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let folders = [root().join(".tools/cuda/bin")].into_iter().chain(env::split_paths(&path));
+    let folders = [root().join(".tools/cuda/bin")].into_iter().chain(search_path());
     folders.map(|folder| folder.join(program)).find(|candidate| candidate.is_file())
 }
 

@@ -1,0 +1,154 @@
+//! `cargo xtask package`: packs the published crates, and uses them as a new user would.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
+
+use crate::{artifacts, tools};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const ADAPTER: &str = "fusedstep-candle";
+const PUBLISHED: [&str; 3] = ["fusedstep-kernels", "fusedstep", ADAPTER];
+
+/// Kept between runs, so that only our own crates are compiled again.
+const TARGET: &str = "target/consumer";
+
+const MANIFEST: &str = r#"
+[package]
+name = "consumer"
+edition = "2024"
+
+[workspace]
+
+[features]
+cuda = ["fusedstep/cuda"]
+
+[profile.dev]
+debug = false
+strip = true
+"#;
+
+pub fn check() -> Result<()> {
+    pack()?;
+    let consumer = Consumer::new()?;
+    consumer.depend_on_packages()?;
+    tools::run(consumer.cargo().args(["run", "--quiet"]))?;
+    check_start_without_gpu(&consumer.build_with_only_a_driver()?)?;
+    consumer.depend_on_git()?;
+    tools::run(consumer.cargo().args(["run", "--quiet"]))
+}
+
+/// The new user's program, built from the packages for a GPU.
+pub fn consumer_for_gpu() -> Result<PathBuf> {
+    pack()?;
+    let consumer = Consumer::new()?;
+    consumer.depend_on_packages()?;
+    consumer.build_with_only_a_driver()
+}
+
+/// cargo's own check would build candle once more. The new program builds the other two archives.
+fn pack() -> Result<()> {
+    let mut cargo = tools::cargo();
+    cargo.args(["package", "--quiet", "--allow-dirty", "--no-verify", "--target-dir=target"]);
+    tools::run(cargo.args(PUBLISHED.map(|name| format!("--package={name}"))))
+}
+
+/// A new program, outside the workspace.
+struct Consumer(TempDir);
+
+impl Consumer {
+    fn new() -> Result<Self> {
+        let consumer = Self(tempfile::tempdir()?);
+        fs::create_dir(consumer.path("src"))?;
+        fs::copy("xtask/consumer/main.rs", consumer.path("src/main.rs"))?;
+        make_sysroot()?;
+        Ok(consumer)
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// Cargo on stable Rust, with no `rust-src` and none of CUDA's variables.
+    fn cargo(&self) -> Command {
+        let target = tools::root().join(TARGET);
+        let mut cargo = tools::cargo();
+        cargo.current_dir(&self.0).env("CARGO_TARGET_DIR", &target).env("RUSTC_BOOTSTRAP", "-1");
+        cargo.env("CARGO_ENCODED_RUSTFLAGS", format!("--sysroot={}/sysroot", target.display()));
+        cargo.env_remove("CUDA_LIBRARY_PATH");
+        cargo
+    }
+
+    fn depend_on(&self, source: &str) -> Result<()> {
+        let manifest = format!("{MANIFEST}\n[dependencies]\nfusedstep = {source}\n");
+        Ok(fs::write(self.path("Cargo.toml"), manifest)?)
+    }
+
+    /// The archives stand in for the registry.
+    fn depend_on_packages(&self) -> Result<()> {
+        let mut source = format!("\"{VERSION}\"\n\n[patch.crates-io]\n");
+        for name in PUBLISHED {
+            let folder = format!("{name}-{VERSION}");
+            let archive = format!("target/package/{folder}.crate");
+            tools::run(Command::new("tar").args(["-xzf", &archive, "-C"]).arg(self.0.path()))?;
+            for file in ["LICENSE-APACHE", "LICENSE-MIT"] {
+                ensure!(self.path(&folder).join(file).is_file(), "{archive} lacks {file}");
+            }
+            if name != ADAPTER {
+                source += &format!("{name} = {{ path = \"{folder}\" }}\n");
+            }
+        }
+        self.depend_on(&source)
+    }
+
+    /// A repository of the working tree as it is now, committed or not.
+    fn depend_on_git(&self) -> Result<()> {
+        let repository = self.path("fusedstep.git");
+        let git = |arguments: &[&str]| {
+            let mut git = Command::new("git");
+            git.env("GIT_DIR", &repository).env("GIT_WORK_TREE", tools::root());
+            git.env_remove("GIT_INDEX_FILE").env("GIT_CONFIG_GLOBAL", "/dev/null");
+            tools::run(git.args(["-c", "user.name=xtask", "-c", "user.email="]).args(arguments))
+        };
+        git(&["init", "--quiet"])?;
+        git(&["add", "--all"])?;
+        git(&["commit", "--quiet", "--message=Snapshot"])?;
+        self.depend_on(&format!("{{ git = \"file://{}\" }}", repository.display()))
+    }
+
+    /// Links against the least that a driver installs: a `libcuda.so.1`, here the stub.
+    fn build_with_only_a_driver(&self) -> Result<PathBuf> {
+        let root = driver_root();
+        fs::create_dir_all(root.join("lib64"))?;
+        let stub = tools::driver_stub()?.join("lib64/libcuda.so");
+        fs::copy(stub, root.join("lib64/libcuda.so.1"))?;
+        let mut cargo = self.cargo();
+        cargo.args(["build", "--quiet", "--features=cuda"]).env("CUDA_LIBRARY_PATH", root);
+        Ok(artifacts::executables(&mut cargo)?.pop().context("cargo built no program")?.path)
+    }
+}
+
+fn check_start_without_gpu(program: &Path) -> Result<()> {
+    let output =
+        Command::new(program).env("LD_LIBRARY_PATH", driver_root().join("lib64")).output()?;
+    let message = String::from_utf8_lossy(&output.stderr);
+    ensure!(message.contains("NoGpu"), "with the stub driver, the program said: {message}");
+    println!("with `cuda`, it links against a bare driver and reaches it");
+    Ok(())
+}
+
+/// A sysroot with the compiled standard library, but not its source.
+fn make_sysroot() -> Result<()> {
+    let rustlib = Path::new(TARGET).join("sysroot/lib/rustlib");
+    fs::create_dir_all(&rustlib)?;
+    let compiled = tools::output(Command::new("rustc").args(["--print", "target-libdir"]))?;
+    let platform = Path::new(compiled.trim()).parent().context("rustc has no target folder")?;
+    tools::run(Command::new("ln").arg("-sf").arg(platform).arg(rustlib))
+}
+
+fn driver_root() -> PathBuf {
+    tools::root().join(TARGET).join("driver")
+}
