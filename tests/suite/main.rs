@@ -16,6 +16,7 @@ mod huge;
 mod loss_scaler;
 mod memory;
 mod mlp;
+mod mlp_object;
 mod ops;
 mod optim;
 mod reference;

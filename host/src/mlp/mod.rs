@@ -8,8 +8,29 @@
 //! Every matrix is row-major: `X` is batch × inputs, and `Wₗ` is outputs × inputs, as in
 //! `torch.nn.Linear`. Gradients are sums over the batch, and overwrite their tensors.
 //!
-//! A [`Network`] describes the layers. [`MlpForward`] and [`MlpBackward`] run it on the caller's
-//! buffers.
+//! A [`Network`] describes the layers. An [`Mlp`] owns the memory for training one:
+//!
+//! ```
+//! use fusedstep::mlp::{Activation, Mlp, Network};
+//! use fusedstep::{Buffer, DType, Device, Optimizer, Sgd, Stream};
+//!
+//! let stream = Stream::new(&Device::emulator())?;
+//! let network = Network::new(&[2, 8, 1], DType::F32)?.last_activation(Activation::None);
+//! let (max_batch, seed) = (32, 1);
+//! let mut mlp = Mlp::<f32>::new(&stream, network, max_batch, seed)?;
+//! let mut sgd = Optimizer::builder(&stream).group("all", Sgd::new(0.01), mlp.params()).build()?;
+//!
+//! // A batch of one, whose loss is the output itself. For a classifier, see `ops::CrossEntropy`.
+//! let x = Buffer::from_slice(&stream, &[1.0_f32, 2.0])?;
+//! let dy = Buffer::from_slice(&stream, &[1.0_f32])?;
+//! let before = mlp.forward(&stream, &x)?.to_vec(&stream)?;
+//! mlp.backward(&stream, &x, &dy)?;
+//! sgd.step(&stream, mlp.updates())?;
+//! assert!(mlp.forward(&stream, &x)?.to_vec(&stream)? < before);
+//! # Ok::<(), fusedstep::Error>(())
+//! ```
+//!
+//! [`MlpForward`] and [`MlpBackward`] run a network on the caller's buffers:
 //!
 //! ```
 //! use fusedstep::mlp::{Forward, Linear, MlpForward, Network};
@@ -30,13 +51,18 @@
 //! ```
 
 mod bind;
+mod file;
+mod init;
 mod narrow;
 mod network;
+mod object;
 mod ops;
+mod parameters;
 mod passes;
 mod product;
 mod schedule;
 mod space;
 
 pub use network::{Activation, Network};
+pub use object::Mlp;
 pub use ops::{Backward, Forward, Linear, MlpBackward, MlpForward};

@@ -60,7 +60,8 @@ fn ln_1p<R: Real>(x: R) -> R {
     ln(sum) + rounded_away / sum
 }
 
-/// The natural logarithm of a positive, normal number.
+/// The natural logarithm of a positive, normal number. An MLP's seeded parameters depend on its
+/// exact bits in `f64`.
 ///
 /// ```text
 /// x = 2ᵏ·m, with m within √2 of 1       t = (m − 1)/(m + 1)
