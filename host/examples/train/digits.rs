@@ -1,27 +1,32 @@
-//! The UCI handwritten digits. `data/README.md` has their credit and licence.
+//! The UCI handwritten digits. `data/README.md` has their credit, licence and split.
 
 use anyhow::{Context, Result};
+use fusedstep::f16;
 
 pub const PIXELS: usize = 64;
 pub const CLASSES: usize = 10;
 
+#[derive(Clone, Copy)]
 pub struct Digit {
     /// From 0 to 1.
-    pub pixels: Vec<f32>,
-    pub label: usize,
+    pub pixels: [f16; PIXELS],
+    pub label: u8,
 }
 
-/// The digits to train on, and the last fifth to hold out.
+/// The images to train on, and every fifth of each digit to hold out.
 pub fn load() -> Result<(Vec<Digit>, Vec<Digit>)> {
-    let lines = include_str!("data/digits.csv").lines();
-    let mut training = lines.map(parse).collect::<Result<Vec<_>>>()?;
-    let held_out = training.split_off(training.len() * 4 / 5);
-    Ok((training, held_out))
+    let digits = include_str!("data/digits.csv").lines().map(parse).collect::<Result<Vec<_>>>()?;
+    let mut seen = [0; CLASSES];
+    Ok(digits.into_iter().partition(|digit| {
+        let count = &mut seen[usize::from(digit.label)];
+        *count += 1;
+        *count % 5 != 0
+    }))
 }
 
 fn parse(line: &str) -> Result<Digit> {
     let numbers = line.split(',').map(str::parse).collect::<Result<Vec<u8>, _>>()?;
-    let (&label, pixels) = numbers.split_last().context("a line of digits.csv is empty")?;
-    let pixels = pixels.iter().map(|&ink| f32::from(ink) / 16.0).collect();
-    Ok(Digit { pixels, label: label.into() })
+    let (&label, inks) = numbers.split_last().context("a line of digits.csv is empty")?;
+    let pixels = <[u8; PIXELS]>::try_from(inks)?.map(|ink| f16::from_f32(f32::from(ink) / 16.0));
+    Ok(Digit { pixels, label })
 }

@@ -1,4 +1,5 @@
-//! Trains a half-precision classifier of handwritten digits with AdamW.
+//! Trains a half-precision classifier of handwritten digits, with each step one graph. Then it
+//! resumes from a checkpoint, and checks that this ends on the same bits.
 //!
 //! ```sh
 //! cargo run --release --example train                   # on the emulator
@@ -10,75 +11,76 @@ mod model;
 mod progress;
 
 use std::f64::consts::PI;
+use std::fs;
 
 use anyhow::{Result, ensure};
-use fusedstep::{Adam, Device, LossScale, Optimizer, Stream, Update};
+use fusedstep::{Device, Graph, Stream};
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::seq::SliceRandom;
 
-use crate::model::Model;
+use crate::digits::Digit;
+use crate::model::{BATCH, FILES, Model};
 use crate::progress::Progress;
 
-const EPOCHS: usize = 20;
-const BATCH: usize = 48;
+const EPOCHS: usize = 30;
+const CHECKPOINT_EPOCH: usize = 27;
 const PEAK_LR: f64 = 0.02;
 const WARM_UP_STEPS: usize = 30;
 
 /// A run that ends below this has gone wrong.
-const LEAST_ACCURACY: f32 = 0.88;
+const LEAST_ACCURACY: f64 = 0.96;
 
 fn main() -> Result<()> {
     let device = if cfg!(feature = "cuda") { Device::cuda(0)? } else { Device::emulator() };
     let hint = if device.is_emulator() { " (add `--features cuda` for a GPU)" } else { "" };
     println!("Training on {device}{hint}");
     let stream = Stream::new(&device)?;
+    let (training, held_out) = digits::load()?;
 
-    let mut rng = Xoshiro256PlusPlus::seed_from_u64(1);
-    let (mut training, held_out) = digits::load()?;
-    let mut model = Model::new(&stream, &mut rng)?;
+    let checkpoint = tempfile::tempdir()?;
+    let mut model = Model::new(&stream, 1)?;
+    progress::heading();
+    train(&stream, &mut model, &training, CHECKPOINT_EPOCH)?;
+    model.save(&stream, checkpoint.path())?;
+    train(&stream, &mut model, &training, EPOCHS)?;
 
-    // The parameters are f16, so the optimizer keeps f32 master weights beside its moments.
-    let Model { hidden, output } = &model;
-    let weights =
-        [("hidden.weight", &hidden.weight.value), ("output.weight", &output.weight.value)];
-    let biases = [("hidden.bias", &hidden.bias.value), ("output.bias", &output.bias.value)];
-    let mut optimizer = Optimizer::builder(&stream)
-        .group("decayed", Adam::adamw(PEAK_LR), weights)
-        .group("not decayed", Adam::new(PEAK_LR), biases)
-        // Too high on purpose: the first steps overflow and are skipped while the scale falls.
-        .loss_scale(LossScale::dynamic().initial(4_194_304.0).growth_interval(100))
-        .clip_global_norm(1.0)
-        .build()?;
+    println!("Resuming from the checkpoint of epoch {CHECKPOINT_EPOCH}");
+    // From another seed, so that only the files can make it agree.
+    let mut resumed = Model::new(&stream, 2)?;
+    resumed.load(&stream, checkpoint.path())?;
+    train(&stream, &mut resumed, &training, EPOCHS)?;
+    let agree = saved_bytes(&stream, &mut model)? == saved_bytes(&stream, &mut resumed)?;
+    ensure!(agree, "the resumed run differs from the first");
+    println!("Both runs end with the same parameters and optimizer state, bit for bit.");
 
-    let steps_per_epoch = training.len().div_ceil(BATCH);
-    let steps = EPOCHS * steps_per_epoch;
-    let mut progress = Progress::new(steps)?;
-    let mut accuracy = 0.0;
-    for epoch in 0..EPOCHS {
-        training.shuffle(&mut rng);
-        for (step, batch) in (epoch * steps_per_epoch..).zip(training.chunks(BATCH)) {
-            // A backward pass on the device would read the scale there, without this wait.
-            let scale = optimizer.loss_scale().to_vec(&stream)?[0];
-            let loss = model.backward(&stream, batch, scale)?;
-
-            // Checks for overflow, unscales, clips, updates and moves the scale, without waiting.
-            let Model { hidden, output } = &mut model;
-            let params =
-                [&mut hidden.weight, &mut output.weight, &mut hidden.bias, &mut output.bias];
-            optimizer.set_lr(&stream, learning_rate(step, steps))?;
-            optimizer
-                .step(&stream, params.map(|param| Update::new(&mut param.value, &param.grad)))?;
-
-            progress.step(loss, optimizer.poll_report());
-        }
-        accuracy = model.accuracy(&stream, &held_out)?;
-        progress.epoch(epoch + 1, optimizer.wait_report(&stream)?, accuracy);
-    }
-    drop(progress);
-
+    let accuracy = model.accuracy(&stream, &held_out)?;
     println!("It reads {:.1}% of {} held-out digits correctly.", 100.0 * accuracy, held_out.len());
     ensure!(accuracy >= LEAST_ACCURACY, "training failed to reach an accuracy of {LEAST_ACCURACY}");
+    Ok(())
+}
+
+/// Trains from wherever the model has got to, until it has had `epochs` in all.
+fn train(stream: &Stream, model: &mut Model, digits: &[Digit], epochs: usize) -> Result<()> {
+    let graph = Graph::capture(stream.device(), |stream| model.step(stream))?;
+
+    // The order of the data and the learning rate follow from the step, which a checkpoint holds.
+    let report = model.optimizer.wait_report(stream)?;
+    let steps_done = usize::try_from(report.step + report.skipped_steps)?;
+    let steps_per_epoch = digits.len() / BATCH;
+    let mut progress = Progress::new(steps_done, EPOCHS * steps_per_epoch)?;
+    for epoch in steps_done / steps_per_epoch..epochs {
+        let mut order = digits.to_vec();
+        order.shuffle(&mut Xoshiro256PlusPlus::seed_from_u64(epoch as u64));
+        // The graph is for whole batches, so the few digits that are left over sit this epoch out.
+        for (step, batch) in (epoch * steps_per_epoch..).zip(order.chunks_exact(BATCH)) {
+            model.feed(stream, batch)?;
+            model.optimizer.set_lr(stream, learning_rate(step, EPOCHS * steps_per_epoch))?;
+            graph.launch(stream)?;
+            progress.step(model.loss.to_vec(stream)?[0], model.optimizer.poll_report());
+        }
+        progress.epoch(epoch + 1, model.optimizer.wait_report(stream)?);
+    }
     Ok(())
 }
 
@@ -86,4 +88,11 @@ fn main() -> Result<()> {
 fn learning_rate(step: usize, steps: usize) -> f64 {
     let warm_up = ((step + 1) as f64 / WARM_UP_STEPS as f64).min(1.0);
     PEAK_LR * warm_up * 0.5 * (1.0 + (PI * step as f64 / steps as f64).cos())
+}
+
+/// All of a model's state, as a checkpoint has it.
+fn saved_bytes(stream: &Stream, model: &mut Model) -> Result<Vec<Vec<u8>>> {
+    let folder = tempfile::tempdir()?;
+    model.save(stream, folder.path())?;
+    FILES.iter().map(|name| Ok(fs::read(folder.path().join(name))?)).collect()
 }

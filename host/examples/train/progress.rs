@@ -10,11 +10,14 @@ pub struct Progress {
     losses: Vec<f32>,
 }
 
+pub fn heading() {
+    println!("epoch     loss  grad norm  loss scale  skipped");
+}
+
 impl Progress {
-    pub fn new(steps: usize) -> Result<Self> {
-        println!("epoch     loss  grad norm  loss scale  skipped  held-out accuracy");
+    pub fn new(steps_done: usize, steps: usize) -> Result<Self> {
         let style = ProgressStyle::with_template("{bar:30.cyan/blue} {pos}/{len} steps  {msg}")?;
-        let bar = ProgressBar::new(steps as u64).with_style(style);
+        let bar = ProgressBar::new(steps as u64).with_style(style).with_position(steps_done as u64);
         Ok(Self { bar: bar.with_finish(ProgressFinish::AndClear), losses: Vec::new() })
     }
 
@@ -27,13 +30,12 @@ impl Progress {
         self.bar.inc(1);
     }
 
-    pub fn epoch(&mut self, epoch: usize, report: Report, accuracy: f32) {
+    pub fn epoch(&mut self, epoch: usize, report: Report) {
         let Report { grad_norm, loss_scale, skipped_steps, .. } = report;
-        let (steps, percent) = (self.losses.len() as f32, 100.0 * accuracy);
+        let steps = self.losses.len() as f32;
         let loss = self.losses.drain(..).sum::<f32>() / steps;
         self.bar.suspend(|| {
-            print!("{epoch:>5}{loss:>9.4}{grad_norm:>11.3}{loss_scale:>12}");
-            println!("{skipped_steps:>9}{percent:>18.1}%");
+            println!("{epoch:>5}{loss:>9.4}{grad_norm:>11.3}{loss_scale:>12}{skipped_steps:>9}");
         });
     }
 }
