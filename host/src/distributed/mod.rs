@@ -47,7 +47,8 @@ use crate::{Result, Stream, TensorMut, ViewMut, settings};
 /// One rank's end of the collective operations.
 ///
 /// All ranks make the same calls in the same order, with the same lengths and roots. A call takes
-/// effect in the order of `stream`, and need not wait for it.
+/// effect in the order of `stream`, and need not wait for it. A view may be refused on any other
+/// stream.
 pub trait Communicator: Send + Sync + 'static {
     /// This rank's number, from 0.
     fn rank(&self) -> usize;

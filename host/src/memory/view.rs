@@ -16,8 +16,7 @@ pub enum Owner<'a> {
     Library(&'a Arc<Allocation>),
     /// The caller of `from_raw`. The borrow checker proves nothing about such a region.
     Foreign(&'a Device),
-    /// Another library, which keeps it alive and ordered only for work on this stream.
-    #[cfg_attr(not(feature = "cudarc"), allow(dead_code))]
+    /// A lender, such as cudarc, which keeps it alive and ordered only for work on this stream.
     Lent(&'a Stream),
 }
 

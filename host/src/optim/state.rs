@@ -7,7 +7,7 @@ use fusedstep_kernels::rules::compact::BLOCK_LEN;
 
 use super::format::{Part, StateFormat};
 use crate::memory::{Arena, Array, Owner, Region};
-use crate::{DType, Device, Result, State, Stream, View};
+use crate::{DType, Result, State, Stream, View};
 
 /// What is known of a parameter besides its name.
 #[derive(Clone, Copy)]
@@ -20,13 +20,13 @@ pub struct Param {
 }
 
 impl Param {
-    /// Its memory.
+    /// Its memory, for use on `stream` alone: no other stream or graph would keep it alive.
     ///
     /// # Safety
-    /// It is live at its registered address on `device`, for as long as the view is used.
-    pub unsafe fn bytes<'a>(&self, device: &'a Device) -> View<'a, u8> {
+    /// It is live at its registered address for all work that is queued on `stream` with the view.
+    pub unsafe fn bytes<'a>(&self, stream: &'a Stream) -> View<'a, u8> {
         let Self { dtype, len, operand, .. } = *self;
-        Region { address: operand.address(), len, dtype, owner: Owner::Foreign(device) }.as_bytes()
+        Region { address: operand.address(), len, dtype, owner: Owner::Lent(stream) }.as_bytes()
     }
 }
 

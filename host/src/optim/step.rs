@@ -71,7 +71,7 @@ impl<A: Algorithm> Optimizer<A> {
             exchange.average_grads(ranks, given)?;
             let sum_norms = |own: &Launcher<'_>| exchange.sum_norms(ranks, given, own);
             self.plan.call(stream)?.finish(|own| launches.queue(own, Some(&sum_norms)))?;
-            exchange.gather_params(ranks, stream, |index| params[index].bytes(stream.device()))
+            exchange.gather_params(ranks, stream, |index| params[index].bytes(stream))
         })
     }
 

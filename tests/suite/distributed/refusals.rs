@@ -1,7 +1,7 @@
 //! Ranks that do not match all get an error, and none is left waiting.
 
 use fusedstep::distributed::{Communicator, InProcess};
-use fusedstep::{Adam, Buffer, DType, Graph, LossScale, Optimizer, Result, Sgd};
+use fusedstep::{Adam, Buffer, DType, Graph, LossScale, Optimizer, Result, Sgd, Stream, ViewMut};
 
 use super::run::{Mode, on_ranks};
 use crate::support::*;
@@ -98,4 +98,39 @@ fn another_ranks_tensors_are_checked_too() {
         model.params.reverse();
         assert_refused!(model.step(&stream, &[None, None]), ParameterMoved, "`p0`");
     });
+}
+
+/// A lone rank that reads what it should broadcast on a stream of its own.
+struct Wanderer;
+
+impl Communicator for Wanderer {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn size(&self) -> usize {
+        1
+    }
+
+    fn sum(&self, _: &Stream, _: ViewMut<'_, f32>, _: Option<usize>) -> Outcome {
+        Ok(())
+    }
+
+    fn broadcast(
+        &self,
+        _: &Stream,
+        views: &mut dyn Iterator<Item = (usize, ViewMut<'_, u8>)>,
+    ) -> Outcome {
+        for (_, bytes) in views {
+            bytes.view().to_vec(&stream())?;
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn a_communicator_cannot_take_a_parameter_to_a_stream_that_would_not_keep_it_alive() {
+    let stream = stream();
+    let mut model = Model::ones(&stream, Sgd::new(0.1), &[1], |builder| builder.sharded(Wanderer));
+    assert_refused!(model.step(&stream, &[None]), WrongStream, "lent");
 }
