@@ -42,7 +42,7 @@ pub use self::nccl::{Nccl, NcclId};
 pub(crate) use self::peers::{Fingerprint, Peers};
 pub(crate) use self::shares::Mode;
 use self::shares::Shares;
-use crate::{Result, Stream, TensorMut, ViewMut, settings};
+use crate::{Error, Result, Stream, TensorMut, ViewMut, settings};
 
 /// One rank's end of the collective operations.
 ///
@@ -69,17 +69,29 @@ pub trait Communicator: Send + Sync + 'static {
 }
 
 /// Gives every rank the `tensors` of rank 0, so that all can start from the same parameters.
+/// Waits for all ranks, and then queues the copy.
+///
+/// # Errors
+/// It fails on all ranks or none: [`Error::RanksDiffer`] unless the tensors' lengths and types
+/// match, and [`Error::RankFailed`] for another's error.
 pub fn copy_from_first<'t>(
     stream: &Stream,
     ranks: &impl Communicator,
     tensors: impl IntoIterator<Item = impl Into<TensorMut<'t>>>,
 ) -> Result<()> {
-    let bytes = |(index, tensor): (usize, TensorMut<'t>)| match tensor.0.contiguous {
-        true => Ok((0, ViewMut::new(tensor.0.region.as_bytes()))),
-        false => Err(crate::Error::NotContiguous { tensor: format!("tensor {index}") }),
-    };
-    let views = tensors.into_iter().map(Into::into).enumerate().map(bytes);
-    ranks.broadcast(stream, &mut views.collect::<Result<Vec<_>>>()?.into_iter())
+    let tensors: Vec<_> = tensors.into_iter().map(|tensor| tensor.into().0).collect();
+    let checked = tensors.iter().enumerate().try_for_each(|(index, given)| {
+        let tensor = format!("tensor {index}");
+        given.region.require_suits(stream, &tensor)?;
+        if given.contiguous { Ok(()) } else { Err(Error::NotContiguous { tensor }) }
+    });
+    let kinds: Vec<_> = tensors.iter().map(|tensor| (tensor.dtype(), tensor.len())).collect();
+    let prints = vec![Fingerprint::of("its tensors' order, lengths or types", kinds)];
+    let ranks: &dyn Communicator = ranks;
+    Peers::new(stream, ranks)?.agree(stream, "copy_from_first", checked.map(|()| ((), prints)))?;
+
+    let mut views = tensors.iter().map(|tensor| (0, ViewMut::new(tensor.region.as_bytes())));
+    ranks.broadcast(stream, &mut views)
 }
 
 fn check_rank(setting: &str, rank: usize, size: usize) -> Result<usize> {

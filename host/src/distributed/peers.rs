@@ -1,7 +1,7 @@
 //! What the ranks' hosts tell each other. Every call here waits for the stream and for all ranks.
 
 use std::fmt::Debug;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use super::{Communicator, check_rank};
@@ -25,21 +25,20 @@ impl Fingerprint {
 /// that have failed or are in different calls still make the same transfer.
 type Verdict = [u32; 8];
 
-pub struct Peers {
-    /// Shared with every graph that uses it.
-    pub communicator: Arc<Box<dyn Communicator>>,
+pub struct Peers<C = Arc<dyn Communicator>> {
+    pub communicator: C,
     pub rank: usize,
     pub size: usize,
     postbox: Array<u8>,
 }
 
-impl Peers {
-    pub fn new(stream: &Stream, communicator: Box<dyn Communicator>) -> Result<Self> {
+impl<C: Deref<Target = dyn Communicator>> Peers<C> {
+    pub fn new(stream: &Stream, communicator: C) -> Result<Self> {
         let size = communicator.size();
         let rank = check_rank("rank", communicator.rank(), size)?;
         let bytes = POSTBOX_BYTES.max(size.saturating_mul(size_of::<Verdict>()));
         let postbox = Array::zeroed(stream, "messages between ranks", bytes)?;
-        Ok(Self { communicator: Arc::new(communicator), rank, size, postbox })
+        Ok(Self { communicator, rank, size, postbox })
     }
 
     /// Replaces `bytes` by those of `root`.

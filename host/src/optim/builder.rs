@@ -1,5 +1,7 @@
 //! Building an optimizer, which is when all its memory is allocated.
 
+use std::sync::Arc;
+
 use fusedstep_kernels::abi::{Operand, Progress};
 use fusedstep_kernels::list;
 
@@ -21,7 +23,7 @@ pub struct OptimizerBuilder<'a, A: Algorithm> {
     max_norm: Option<f64>,
     format: StateFormat,
     rounding_seed: u64,
-    ranks: Option<(Mode, Box<dyn Communicator>)>,
+    ranks: Option<(Mode, Arc<dyn Communicator>)>,
 }
 
 enum Scale {
@@ -99,14 +101,14 @@ impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
     /// A rank without a gradient for a parameter adds zeros. If no rank has one, the parameter is
     /// left out of the step.
     pub fn data_parallel(self, ranks: impl Communicator) -> Self {
-        Self { ranks: Some((Mode::DataParallel, Box::new(ranks))), ..self }
+        Self { ranks: Some((Mode::DataParallel, Arc::new(ranks))), ..self }
     }
 
     /// Like [`data_parallel`](Self::data_parallel), but each parameter's state is on one rank,
     /// which updates it and sends it to the others
     /// ([Rajbhandari et al.](https://arxiv.org/abs/1910.02054), stage 1).
     pub fn sharded(self, ranks: impl Communicator) -> Self {
-        Self { ranks: Some((Mode::Sharded, Box::new(ranks))), ..self }
+        Self { ranks: Some((Mode::Sharded, Arc::new(ranks))), ..self }
     }
 
     /// Checks everything, allocates the state and compiles the kernels. Waits for the stream, and

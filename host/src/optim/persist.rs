@@ -171,7 +171,7 @@ impl<A: Algorithm> Optimizer<A> {
         self.agree(stream, "load", restored.map(|()| ((), vec![])))?;
         if let (Some(params), Some(ranks), Some(peers)) = (params, &self.ranks, &self.peers) {
             let bytes = |index: usize| params[index].region.as_bytes();
-            ranks.exchange.gather_params(&**peers.communicator, stream, bytes)?;
+            ranks.exchange.gather_params(&*peers.communicator, stream, bytes)?;
             stream.synchronize()?;
         }
         self.partly_loaded = false;

@@ -1,6 +1,7 @@
 //! The mixed-precision step.
 
 use std::mem::offset_of;
+use std::sync::Arc;
 
 use fusedstep_kernels::abi::{
     Clip, DecideArgs, Flag, Groups, Operand, Progress, Ptr, Scalar, Scaler, StepCount,
@@ -62,8 +63,10 @@ impl<A: Algorithm> Optimizer<A> {
             return call.finish(|launcher| unsafe { launches.queue(launcher, None) });
         };
 
-        stream.retain(&peers.communicator);
-        let ranks = &**peers.communicator;
+        if stream.retains() {
+            stream.retain(&Arc::new(peers.communicator.clone()));
+        }
+        let ranks = &*peers.communicator;
         // SAFETY: `given` has the caller's gradients and, since it was built, the averages as its
         // outputs. Those are the gradients of `own`. The parameters were found at their addresses,
         // and are borrowed for writing.

@@ -1,7 +1,9 @@
 //! Ranks that do not match all get an error, and none is left waiting.
 
-use fusedstep::distributed::{Communicator, InProcess};
-use fusedstep::{Adam, Buffer, DType, Graph, LossScale, Optimizer, Result, Sgd, Stream, ViewMut};
+use fusedstep::distributed::{Communicator, InProcess, copy_from_first};
+use fusedstep::{
+    Adam, Buffer, DType, Graph, LossScale, Optimizer, Result, Sgd, Stream, TensorMut, ViewMut,
+};
 
 use super::run::{Mode, on_ranks};
 use crate::support::*;
@@ -97,6 +99,25 @@ fn another_ranks_tensors_are_checked_too() {
         assert_refused!(model.step(&stream, &grads), LengthMismatch, "`p1`");
         model.params.reverse();
         assert_refused!(model.step(&stream, &[None, None]), ParameterMoved, "`p0`");
+    });
+}
+
+#[test]
+fn nothing_is_copied_from_the_first_rank_unless_all_have_the_same_dense_tensors() {
+    on_ranks(2, |ranks| {
+        let (stream, rank) = (stream(), ranks.rank());
+        let values = [rank as f64; 4];
+        // Both types have the same size, so the transport would see no difference.
+        let mut tensor = Guarded::new(&stream, [DType::F16, DType::Bf16][rank], &values);
+        let copied = copy_from_first(&stream, &ranks, [&mut tensor]);
+        assert_refused!(copied, RanksDiffer, "rank 1", "types");
+        assert_eq!(tensor.read(&stream), values);
+
+        let mut tensor = Guarded::f32(&stream, &values);
+        let laid_out = TensorMut::from(&mut tensor).with_layout(&[2, 2], &[[2, 1], [1, 2]][rank]);
+        let copied = copy_from_first(&stream, &ranks, [laid_out]);
+        refusal(copied, &[["rank 1 failed", "not contiguous"][rank]]);
+        assert_eq!(tensor.read(&stream), values);
     });
 }
 
