@@ -10,7 +10,7 @@ use crate::{LossScale, LossScaler, Result, Stream, settings};
 
 const FORMAT: &str = "fusedstep-loss-scaler";
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ScalerRecord {
     scale: f64,

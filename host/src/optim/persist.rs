@@ -19,7 +19,7 @@ use crate::{Algorithm, CheckpointProblem, Error, Result, Stream, TensorMut, Tens
 
 const FORMAT: &str = "fusedstep-optimizer";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Record<A> {
     algorithm: String,
@@ -36,7 +36,7 @@ struct Record<A> {
     rounding_seed: Option<u64>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct GroupRecord<A> {
     name: String,
@@ -68,11 +68,16 @@ impl<A: Algorithm> Optimizer<A> {
     /// state passes through a few megabytes of host memory.
     ///
     /// With several ranks, all must call it. Rank 0 writes the file that one optimizer would, and
-    /// the others' `path` is not used.
+    /// the others' `path` is not used. Ranks whose settings, loss scales or step counts have drifted
+    /// apart get [`Error::RanksDiffer`], and the old file stays.
     pub fn save(&mut self, stream: &Stream, path: impl AsRef<Path>) -> Result<()> {
         self.plan.in_sequence(stream, "saving", |queue| queue.synchronize())?;
-        let ready = self.record(stream).and_then(|record| Ok((record, self.step_counts(stream)?)));
-        let (record, counts) = self.agree(stream, "save", ready.map(|ready| (ready, vec![])))?;
+        let ready = self.record(stream).and_then(|record| {
+            let ready = (record, self.step_counts(stream)?);
+            let print = Fingerprint::of("its settings, loss scale or step counts", &ready);
+            Ok((ready, vec![print]))
+        });
+        let (record, counts) = self.agree(stream, "save", ready)?;
 
         let contents = self.contents(self.storage.format, &counts);
         let mut data = checkpoint::all_pieces(&contents).map(|(item, range)| {

@@ -5,7 +5,7 @@ use std::fs;
 use fusedstep::distributed::Communicator;
 use fusedstep::{Adam, DType, Error, NovoGrad, Sgd};
 
-use super::run::{MODES, Run, on_ranks};
+use super::run::{MODES, Run, SHAPES, on_ranks};
 use crate::support::*;
 
 fn resumes_on_other_ranks<A: Subject>() {
@@ -71,6 +71,21 @@ fn a_failed_save_fails_on_every_rank_and_training_goes_on() {
             run.train_as(0..1, &ranks);
         });
     }
+}
+
+#[test]
+fn ranks_whose_settings_have_drifted_apart_do_not_replace_a_good_file() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(file.path(), "good").unwrap();
+    for mode in MODES {
+        on_ranks(2, |ranks| {
+            let Run { stream, model: Model { mut optimizer, .. } } =
+                Run::with(Sgd::new(0.03), &SHAPES, |builder| mode.apply(builder, ranks.clone()));
+            optimizer.set_lr(&stream, [0.01, 0.03][ranks.rank()]).unwrap();
+            assert_refused!(optimizer.save(&stream, &file), RanksDiffer, "rank 1", "settings");
+        });
+    }
+    assert_eq!(fs::read(file.path()).unwrap(), b"good");
 }
 
 #[test]
