@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::{fmt, panic, ptr, thread};
+use std::{fmt, mem, panic, ptr, thread};
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::result::ctx;
@@ -34,7 +34,8 @@ impl NcclId {
 }
 
 /// A [`Communicator`] on NVIDIA's NCCL, with a GPU for each rank. Its calls do not wait, and a
-/// [`Graph`](crate::Graph) can hold them. Clones are handles to the same rank.
+/// [`Graph`](crate::Graph) can hold them. Clones are handles to the same rank, and dropping the
+/// last may wait for the other ranks to drop theirs.
 ///
 /// ```no_run
 /// use fusedstep::Device;
@@ -44,7 +45,8 @@ impl NcclId {
 /// std::thread::scope(|threads| {
 ///     for rank in 0..2 {
 ///         threads.spawn(move || {
-///             let ranks = Nccl::join(&Device::cuda(rank as u32)?, id, rank, 2)?;
+///             // SAFETY: both ranks run this closure, and so make the same calls.
+///             let ranks = unsafe { Nccl::join(&Device::cuda(rank as u32)?, id, rank, 2) }?;
 ///             // Build an optimizer with `.sharded(ranks)`, and train.
 ///             fusedstep::Result::<()>::Ok(())
 ///         });
@@ -85,9 +87,16 @@ impl Handle {
 impl Nccl {
     /// Joins the group `id` as `rank` of `size`, and waits for all the others to join.
     ///
+    /// # Safety
+    /// All ranks make the same collective calls in the same order. NCCL does not check this, and a
+    /// call that meets a different one may overrun its buffers. The calls are an optimizer's
+    /// `build`, `step`, `save` and `load`, replays of its steps,
+    /// [`copy_from_first`](super::copy_from_first), and those of [`Communicator`], whose lengths
+    /// and roots must match too.
+    ///
     /// # Errors
     /// [`Error::Nccl`], also if there is no `libnccl.so` to load or two ranks share a GPU.
-    pub fn join(device: &Device, id: NcclId, rank: usize, size: usize) -> Result<Self> {
+    pub unsafe fn join(device: &Device, id: NcclId, rank: usize, size: usize) -> Result<Self> {
         settings::require("size", size, c_int::try_from(size).is_ok(), "less than 2³¹")?;
         check_rank("rank", rank, size)?;
         let ordinal = device.ordinal().ok_or_else(|| Error::Nccl {
@@ -135,7 +144,8 @@ impl Communicator for Nccl {
     fn sum(&self, stream: &Stream, values: ViewMut<'_, f32>, root: Option<usize>) -> Result<()> {
         check_rank("root", root.unwrap_or(0), self.0.size)?;
         let (data, len) = (address(stream, values.region())?, values.len());
-        // SAFETY: the view is `len` elements on this GPU, borrowed for writing.
+        // SAFETY: the view is `len` elements on this GPU, borrowed for writing, and `join`'s caller
+        // vouched for the other ranks' calls.
         self.on(stream, |group, raw| unsafe {
             match root {
                 None => nccl::all_reduce(data, data, len, Type::ncclFloat32, ncclSum, group, raw)
@@ -156,20 +166,18 @@ impl Communicator for Nccl {
         mut views: &mut dyn Iterator<Item = (usize, ViewMut<'_, u8>)>,
     ) -> Result<()> {
         self.on(stream, |group, raw| {
-            // In a group, NCCL merges the calls into a few launches.
-            nccl::group_start().map_err(failed("ncclGroupStart"))?;
+            let batch = Batch::start()?;
             let queued = (&mut views).try_for_each(|(root, bytes)| {
                 let root = check_rank("root", root, self.0.size)? as c_int;
                 let data = address(stream, bytes.region())?;
-                // SAFETY: the view is that many bytes on this GPU, borrowed beyond the group's end.
+                // SAFETY: as in `sum`, and the view is borrowed beyond the batch's end.
                 unsafe {
                     nccl::broadcast(data, data, bytes.len(), Type::ncclUint8, root, group, raw)
                 }
                 .map(drop)
                 .map_err(failed("ncclBroadcast"))
             });
-            let ended = nccl::group_end().map(drop).map_err(failed("ncclGroupEnd"));
-            queued.and(ended)
+            queued.and(batch.end())
         })
     }
 }
@@ -189,6 +197,27 @@ impl Drop for Member {
         let _ = unsafe {
             if thread::panicking() { nccl::comm_abort(group) } else { nccl::comm_destroy(group) }
         };
+    }
+}
+
+/// Calls that NCCL holds back, to merge into a few launches. It ends even after a panic, or the
+/// thread's later calls would all succeed and never run.
+struct Batch;
+
+impl Batch {
+    fn start() -> Result<Self> {
+        nccl::group_start().map(|_| Self).map_err(failed("ncclGroupStart"))
+    }
+
+    fn end(self) -> Result<()> {
+        mem::forget(self);
+        nccl::group_end().map(drop).map_err(failed("ncclGroupEnd"))
+    }
+}
+
+impl Drop for Batch {
+    fn drop(&mut self) {
+        let _ = nccl::group_end();
     }
 }
 

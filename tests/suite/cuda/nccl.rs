@@ -1,6 +1,7 @@
 //! Real NCCL, with the one rank that one GPU allows.
 
-use std::thread;
+use std::panic::{self, AssertUnwindSafe};
+use std::{iter, thread};
 
 use fusedstep::distributed::{Communicator, Nccl, NcclId};
 use fusedstep::{Buffer, Device, Result, Sgd, Stream};
@@ -12,8 +13,13 @@ use crate::distributed::run::{MODES, Run};
 use crate::distributed::step::a_graph_matches_eager_steps;
 use crate::support::*;
 
+fn join_alone(device: &Device, rank: usize) -> Result<Nccl> {
+    // SAFETY: there is no other rank to differ from.
+    unsafe { Nccl::join(device, NcclId::new()?, rank, 1) }
+}
+
 fn lone_rank() -> Result<Nccl> {
-    Nccl::join(&device(), NcclId::new()?, 0, 1)
+    join_alone(&device(), 0)
 }
 
 fn matches_a_plain_optimizer<A: Subject>(ranks: &Nccl) {
@@ -65,13 +71,24 @@ fn a_held_back_step_does_not_make_the_host_wait() -> Outcome {
 }
 
 #[test]
+fn a_panic_in_a_broadcast_leaves_no_group_open() -> Outcome {
+    alone(|| {
+        let (stream, ranks) = (stream(), lone_rank()?);
+        let mut views = iter::from_fn(|| panic!("the caller's iterator fails"));
+        let broadcast = AssertUnwindSafe(|| ranks.broadcast(&stream, &mut views));
+        assert!(panic::catch_unwind(broadcast).is_err());
+        assert!(cudarc::nccl::result::group_end().is_err(), "there was still a group to end");
+        Ok(())
+    })
+}
+
+#[test]
 fn bad_arguments_are_refused_and_a_thread_is_left_without_a_context() -> Outcome {
     alone(|| {
-        let id = NcclId::new()?;
-        assert_refused!(Nccl::join(&device(), id, 1, 1), InvalidSetting, "`rank`");
-        assert_refused!(Nccl::join(&Device::emulator(), id, 0, 1), Nccl, "not a GPU");
-        let work = move || {
-            let (stream, ranks) = (stream(), Nccl::join(&device(), id, 0, 1)?);
+        assert_refused!(join_alone(&device(), 1), InvalidSetting, "`rank`");
+        assert_refused!(join_alone(&Device::emulator(), 0), Nccl, "not a GPU");
+        let work = || {
+            let (stream, ranks) = (stream(), lone_rank()?);
             let mut values = Buffer::from_slice(&stream, &[3.0_f32])?;
             ranks.sum(&stream, values.view_mut(), None)?;
             assert_eq!(values.to_vec(&stream)?, [3.0]);
