@@ -1,7 +1,7 @@
 //! Compact state on several ranks.
 
 use fusedstep::DType;
-use fusedstep::StateFormat::Remainder;
+use fusedstep::StateFormat::{Bf16Moments, EightBit, Full, Remainder};
 use fusedstep::distributed::Communicator;
 
 use super::run::{COMPACT, adam};
@@ -24,6 +24,34 @@ fn ranks_round_as_one_optimizer_does() {
                 (run.summary(), run.save())
             }));
         }
+    }
+}
+
+#[test]
+fn shards_load_and_convert_as_one_optimizer_does() {
+    let shapes = SHAPES.map(|(_, len)| (DType::Bf16, len));
+    for (from, to) in [(EightBit, EightBit), (Full, EightBit), (Bf16Moments, Full)] {
+        let mut saved = Run::with(adam(), &shapes, |builder| builder.state_format(from));
+        saved.train(0..1, 0..1, 1);
+        let params = saved.params();
+        on_disk(&saved.save().unwrap(), |path| {
+            let resume = |run: &mut Run<_>| {
+                run.restore_params(&params);
+                let Model { params, optimizer } = &mut run.model;
+                optimizer.load_converting(&run.stream, path, params).unwrap();
+            };
+            let mut single = Run::with(adam(), &shapes, |builder| builder.state_format(to));
+            resume(&mut single);
+            single.train(2..4, 0..2, 2);
+            single.assert_matched_by(on_ranks(2, |ranks| {
+                let mut run = Run::with(adam(), &shapes, |builder| {
+                    builder.state_format(to).sharded(ranks.clone())
+                });
+                resume(&mut run);
+                run.train_as(2..4, &ranks);
+                (run.summary(), run.save())
+            }));
+        });
     }
 }
 

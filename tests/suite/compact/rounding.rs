@@ -122,3 +122,22 @@ fn a_first_moment_fades_to_zero_beside_a_live_one() {
     let Decoded { moments, .. } = run.decoded();
     assert!(moments[0][1] == 0.0 && moments[1][1] > 0.0, "{moments:?}");
 }
+
+#[test]
+fn moments_down_to_denormals_are_right_on_average() {
+    // With β = 0 the moments are `g` and `g²`. Each of these takes one of them, or its floor, below
+    // the smallest normal `f32`.
+    for (format, power) in LOSSY.into_iter().flat_map(|f| [-50, -65, -115, -128].map(|p| (f, p))) {
+        let grad = -1.3 * 2_f64.powi(power);
+        let [lossy, full] = [(format, 1 << 12), (Full, 1)].map(|(format, len)| {
+            let mut run = Run::ones(Adam::new(0.1).betas((0.0, 0.0)), format, 0, &[len]);
+            run.model.step_with(&run.stream, grad);
+            run.decoded()
+        });
+        for (found, exact) in lossy.moments.iter().zip(&full.moments) {
+            let (found, exact) = (mean(found), exact[0]);
+            let close = (found - exact).abs() <= 0.02 * exact.abs();
+            assert!(close, "{format:?} at 2^{power}: {found:e}, not {exact:e}");
+        }
+    }
+}

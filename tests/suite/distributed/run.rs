@@ -149,10 +149,14 @@ impl<A: Subject> Run<A> {
         self.model.params.iter().map(|param| param.read(&self.stream)).collect()
     }
 
-    pub fn resume(&mut self, params: &[Vec<f64>], path: &Path) {
+    pub fn restore_params(&mut self, params: &[Vec<f64>]) {
         for (param, values) in self.model.params.iter_mut().zip(params) {
             param.write(&self.stream, values);
         }
+    }
+
+    pub fn resume(&mut self, params: &[Vec<f64>], path: &Path) {
+        self.restore_params(params);
         self.model.optimizer.load(&self.stream, path).unwrap();
     }
 

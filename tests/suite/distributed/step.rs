@@ -64,6 +64,7 @@ fn more_ranks_than_tensors_and_no_tensors_are_valid() {
             let mut model =
                 Model::ones(&stream, Adam::new(0.1), lengths, |builder| mode.apply(builder, ranks));
             assert_eq!(model.step_with(&stream, 1.0).step, 1);
+            assert_eq!(model.optimizer.step_counts(&stream).unwrap(), vec![1; lengths.len()]);
             assert_close("p", DType::F32, &model.values(&stream), &vec![0.9; lengths.iter().sum()]);
         });
     }
