@@ -58,7 +58,9 @@ impl CudarcStream {
                 expected: format!("{kind} context of GPU {}", context.ordinal()),
             });
         }
-        // SAFETY: `theirs` keeps the stream alive, and we queue nothing in its captures.
+        // SAFETY: `theirs` keeps the stream alive, and each launch first checks that it is not being
+        // captured. Only a capture begun on another thread just after that check escapes, as it
+        // does from all of cudarc's own safe calls.
         let ours = unsafe { Stream::from_raw(device, stream.cu_stream().cast()) }?;
         Ok(Self { ours: ours.refusing_capture(), theirs: stream })
     }
