@@ -52,7 +52,7 @@ fn a_graph_holds_the_collectives_and_keeps_the_communicator() -> Outcome {
 }
 
 #[test]
-fn a_held_back_step_does_not_make_the_host_wait() -> Outcome {
+fn a_held_back_step_neither_waits_nor_allocates() -> Outcome {
     alone(|| {
         super::driver::enter_primary_context();
         let (stream, ranks) = (stream(), lone_rank()?);
@@ -62,7 +62,7 @@ fn a_held_back_step_does_not_make_the_host_wait() -> Outcome {
         model.step_with(&stream, 1.0);
 
         let gate = Gate::close(&stream);
-        model.step(&stream, &grads)?;
+        assert_eq!(host_allocations(|| model.step(&stream, &grads).unwrap()).count, 0);
         assert!(is_busy(&stream), "the step waited for the device");
         drop(gate);
         assert_eq!(model.values(&stream), [0.5; 4]);
