@@ -23,6 +23,7 @@ PARTS = {
     "mlp_more": [
         "[1024, 1] batch 32768 float16",
         "[1024, 1] batch 32768 float32",
+        "[65536, 1] batch 64 float16",
         "[128, 128, 128, 128] batch 262144 float16",
         "[1024, 4096, 1024] batch 8192 bfloat16",
         "[1024, 4096, 1024] batch 8192 float16 gelu",

@@ -24,6 +24,7 @@ pub const WITH_TARGETS: &[&str] = &[
 pub const MORE: &[&str] = &[
     "[1024, 1] batch 32768 float16",
     "[1024, 1] batch 32768 float32",
+    "[65536, 1] batch 64 float16",
     "[128, 128, 128, 128] batch 262144 float16",
     "[1024, 4096, 1024] batch 8192 bfloat16",
     "[1024, 4096, 1024] batch 8192 float16 gelu",

@@ -1,5 +1,7 @@
 //! Checks a pass's tensors. Nothing is queued until all of them have passed.
 
+use std::cell::Cell;
+
 use fusedstep_kernels::abi::{Matrix, Ptr};
 
 use super::network::checked_batch;
@@ -17,7 +19,21 @@ pub struct Binder {
     pub names: Vec<String>,
 }
 
+thread_local! {
+    static SPARE: Cell<Option<Binder>> = const { Cell::new(None) };
+}
+
 impl Binder {
+    /// Lends `call` this thread's own, for the stateless operations.
+    pub fn with_spare(network: &Network, call: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let spare = SPARE.try_with(Cell::take).ok().flatten();
+        let fitting = spare.filter(|spare| spare.names.len() >= network.layers());
+        let mut binder = fitting.unwrap_or_else(|| Self::new(network));
+        let outcome = call(&mut binder);
+        let _ = SPARE.try_with(|spare| spare.set(Some(binder)));
+        outcome
+    }
+
     pub fn new(network: &Network) -> Self {
         Self {
             claims: Claims::with_capacity(2 * network.layers() + 4),
@@ -35,7 +51,7 @@ impl Binder {
         layers: impl IntoIterator<Item = Linear<TensorRef<'t>>>,
     ) -> Result<()> {
         let mut call = self.call(stream, network, batch)?;
-        call.activations(x, y.0, reserved.0, Access::Write)?;
+        let reserved = call.activations(x, y.0, reserved.0, Access::Write)?;
         each_of(layers, network.layers(), |index, Linear { weight, bias }| {
             call.binder.layers[index].weight =
                 call.weight("weight", index, weight, Access::Read)?;
@@ -44,7 +60,7 @@ impl Binder {
             Ok(())
         })?;
         // SAFETY: the activations and parameters were checked above, and `finish` finds them apart.
-        unsafe { call.finish()?.forward() }
+        unsafe { call.finish()?.forward(&reserved) }
     }
 
     pub fn backward<'t>(
@@ -65,16 +81,15 @@ impl Binder {
         let workspace = Workspace::new(network, call.batch, workspace);
         each_of(layers, network.layers(), |index, (weight, grads)| {
             let (dw, db) = (grads.weight.0, grads.bias.map(|db| db.0));
-            call.binder.layers[index] = Layer {
-                weight: call.weight("weight", index, weight, Access::Read)?,
-                weight_grad: call.weight("weight gradient", index, dw, Access::Write)?,
-                bias_grad: call.bias("bias gradient", index, db, Access::Write)?,
-                ..call.binder.layers[index]
-            };
+            let weight = call.weight("weight", index, weight, Access::Read)?;
+            let dw = call.weight("weight gradient", index, dw, Access::Write)?;
+            let db = call.bias("bias gradient", index, db, Access::Write)?;
+            let layer = &mut call.binder.layers[index];
+            (layer.weight, layer.grads.out, layer.grads.bias) = (weight, dw, db);
             Ok(())
         })?;
         // SAFETY: every tensor was checked above, and `finish` finds them apart.
-        unsafe { call.finish()?.backward(dy, dx, workspace) }
+        unsafe { call.finish()?.backward(dy, dx, &workspace) }
     }
 
     fn call<'a>(
@@ -103,7 +118,7 @@ impl<'a> Call<'a> {
         y: TensorRef<'_>,
         reserved: TensorRef<'_>,
         access: Access,
-    ) -> Result<()> {
+    ) -> Result<Reserved<'a>> {
         let network = self.network;
         let mut input = self.rows("x", x, 0, Access::Read)?;
         let y = self.rows("y", y, network.layers(), access)?;
@@ -122,7 +137,7 @@ impl<'a> Call<'a> {
             ));
             input = output;
         }
-        Ok(())
+        Ok(reserved)
     }
 
     /// A matrix with a row for each sample, as wide as `widths()[position]`.

@@ -3,7 +3,7 @@
 //! They come from a named generator and IEEE arithmetic alone, since the platform's logarithm and
 //! other crates' distributions may change in the last bit or altogether.
 
-use fusedstep_kernels::rules::cross_entropy::ln;
+use fusedstep_kernels::rules::special::ln;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, SeedableRng};
 

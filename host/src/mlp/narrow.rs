@@ -1,7 +1,7 @@
 //! Passes that run all the layers in one kernel.
 
 use fusedstep_kernels::abi::{
-    Format, MAX_NARROW_LAYERS, Matrix, NarrowArgs, NarrowLayer, Partials,
+    Format, MAX_NARROW_LAYERS, Matrix, NarrowArgs, NarrowLayer, Partials, WEIGHT_GRAD,
 };
 use fusedstep_kernels::kernel::Kernel;
 use fusedstep_kernels::list;
@@ -20,15 +20,30 @@ pub fn narrow_width(network: &Network) -> Option<u32> {
     NARROW_WIDTHS.into_iter().find(holds).filter(|_| suits)
 }
 
+/// Forward, and backward.
+pub fn kernels(network: &Network, width: u32) -> [&'static Kernel<NarrowArgs>; 2] {
+    macro_rules! both {
+        ($module:ident) => {
+            [&list::$module::forward, &list::$module::backward]
+        };
+    }
+    match (width == NARROW_WIDTHS[0], network.format == Format::F16) {
+        (true, true) => both!(narrow_64_f16),
+        (true, false) => both!(narrow_64_bf16),
+        (false, true) => both!(narrow_128_f16),
+        (false, false) => both!(narrow_128_bf16),
+    }
+}
+
 /// The methods' conditions are those of [`Pass`], and `width` is the [`narrow_width`].
 impl Pass<'_> {
     pub unsafe fn narrow_forward(&self, width: u32) -> Result<()> {
         let blocks = self.batch.div_ceil(narrow_rows(width));
         // SAFETY: the caller's conditions.
-        unsafe { self.stream.launch(self.narrow_kernels(width)[0], blocks, self.narrow_args()) }
+        unsafe { self.stream.launch(kernels(self.network, width)[0], blocks, self.narrow_args()) }
     }
 
-    /// The batch is not empty.
+    /// An empty batch has no parts, whose sums are zero.
     pub unsafe fn narrow_backward(
         &self,
         width: u32,
@@ -44,10 +59,10 @@ impl Pass<'_> {
         }
         // SAFETY: the caller's conditions, and the workspace has a part for each block.
         unsafe {
-            self.stream.launch(self.narrow_kernels(width)[1], blocks, args)?;
+            self.stream.launch(kernels(self.network, width)[1], blocks, args)?;
             self.layers.iter().zip(&args.layers).try_for_each(
                 |(layer, NarrowLayer { partials, .. })| {
-                    self.sum_parts(*partials, blocks, [layer.weight_grad, layer.bias_grad])
+                    self.sum_parts(WEIGHT_GRAD, *partials, blocks, layer.grads)
                 },
             )
         }
@@ -64,20 +79,5 @@ impl Pass<'_> {
         });
         let (x, depth) = (self.layers[0].input, self.layers.len() as u32);
         NarrowArgs { x, dy: Matrix::ABSENT, dx: Matrix::ABSENT, depth, layers }
-    }
-
-    /// Forward, and backward.
-    fn narrow_kernels(&self, width: u32) -> [&'static Kernel<NarrowArgs>; 2] {
-        macro_rules! both {
-            ($module:ident) => {
-                [&list::$module::forward, &list::$module::backward]
-            };
-        }
-        match (width == NARROW_WIDTHS[0], self.network.format == Format::F16) {
-            (true, true) => both!(narrow_64_f16),
-            (true, false) => both!(narrow_64_bf16),
-            (false, true) => both!(narrow_128_f16),
-            (false, false) => both!(narrow_128_bf16),
-        }
     }
 }

@@ -74,7 +74,10 @@ impl<'a> MlpForward<'a> {
         tensors: Forward<'t>,
         layers: impl IntoIterator<Item = Linear<TensorRef<'t>>>,
     ) -> Result<()> {
-        Binder::new(self.network).forward(stream, self.network, self.batch, tensors, layers)
+        let Self { network, batch } = self;
+        Binder::with_spare(network, |binder| {
+            binder.forward(stream, network, batch, tensors, layers)
+        })
     }
 }
 
@@ -108,6 +111,8 @@ impl<'a> MlpBackward<'a> {
     ) -> Result<()> {
         let Self { network, batch, dx } = self;
         let layers = layers.into_iter().map(|(weight, grads)| (weight.into(), grads));
-        Binder::new(network).backward(stream, network, batch, (tensors, dx), layers)
+        Binder::with_spare(network, |binder| {
+            binder.backward(stream, network, batch, (tensors, dx), layers)
+        })
     }
 }

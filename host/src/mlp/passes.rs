@@ -1,18 +1,17 @@
 //! The launches of a pass whose tensors have been checked.
 
 use fusedstep_kernels::abi::{
-    CELL_BYTES, Epilogue, FORWARD, Format, INPUT_GRAD, Matrix, OutputGradArgs, Partials,
-    SumPartsArgs, WEIGHT_GRAD,
+    Addends, CELL_BYTES, Epilogue, FORWARD, Format, INPUT_GRAD, Matrix, OutputGradArgs, Partials,
+    Product, SumPartsArgs, WEIGHT_GRAD,
 };
 use fusedstep_kernels::list;
 use fusedstep_kernels::rules::activation::Activation;
 use fusedstep_kernels::shapes::THREADS;
 
-use super::Network;
 use super::narrow::narrow_width;
-use super::product::Leeway;
-use super::space::Workspace;
-use crate::{Result, Stream};
+use super::space::{Reserved, Workspace};
+use super::{Network, narrow, product};
+use crate::{Device, Result, Stream};
 
 /// A layer's matrices. Those that a pass does not use are absent.
 #[derive(Clone, Copy)]
@@ -21,8 +20,8 @@ pub struct Layer {
     pub weight: Matrix,
     /// That of its forward product.
     pub epilogue: Epilogue,
-    pub weight_grad: Matrix,
-    pub bias_grad: Matrix,
+    /// That of the product which makes `dW` and `db`.
+    pub grads: Epilogue,
 }
 
 impl Layer {
@@ -30,7 +29,7 @@ impl Layer {
         let absent = Matrix::ABSENT;
         let saved = slopes.unwrap_or(if activation == Activation::None { absent } else { out });
         let epilogue = Epilogue { out, bias: absent, saved, activation };
-        Self { input, weight: absent, epilogue, weight_grad: absent, bias_grad: absent }
+        Self { input, weight: absent, epilogue, grads: Epilogue::plain(absent) }
     }
 
     /// Turns the gradient of this layer's output into its `dz`.
@@ -60,40 +59,62 @@ macro_rules! of_type {
     };
 }
 
+/// Compiles now every kernel that a batch of `network` may come to use.
+pub fn load_kernels(device: &Device, network: &Network) -> Result<()> {
+    let backend = device.backend();
+    backend.load(&of_type!(network, output_grad).entry)?;
+    backend.load(&of_type!(network, sum_parts).entry)?;
+    match narrow_width(network) {
+        Some(width) => narrow::kernels(network, width)
+            .iter()
+            .try_for_each(|kernel| backend.load(&kernel.entry)),
+        None => product::kernels(network, backend.abilities())
+            .try_for_each(|kernel| backend.load(kernel)),
+    }
+}
+
 impl Pass<'_> {
-    pub unsafe fn forward(&self) -> Result<()> {
+    pub unsafe fn forward(&self, reserved: &Reserved<'_>) -> Result<()> {
         // SAFETY: the type's conditions.
         unsafe {
             if let Some(width) = narrow_width(self.network) {
                 return self.narrow_forward(width);
             }
-            self.layers.iter().try_for_each(|layer| {
-                self.product::<FORWARD>([layer.input, layer.weight], layer.epilogue, Leeway::NONE)
-            })
+            for (index, layer) in self.layers.iter().enumerate() {
+                self.product::<FORWARD>(
+                    [layer.input, layer.weight],
+                    layer.epilogue,
+                    reserved.room(index),
+                    false,
+                )?;
+            }
         }
+        Ok(())
     }
 
     /// `dx` may be absent.
-    pub unsafe fn backward(&self, dy: Matrix, dx: Matrix, workspace: Workspace<'_>) -> Result<()> {
-        let plain =
-            |out, bias| Epilogue { out, bias, saved: Matrix::ABSENT, activation: Activation::None };
-        // SAFETY: the type's conditions. Neighbouring layers' `dz` lie apart in the workspace.
+    pub unsafe fn backward(&self, dy: Matrix, dx: Matrix, workspace: &Workspace<'_>) -> Result<()> {
+        // SAFETY: the type's conditions, and neighbouring layers' `dz` lie apart. A layer's two
+        // products write apart and only read the same, unless the first was split into the room.
         unsafe {
-            // An empty batch has no blocks to zero the gradients, as empty products do.
-            if let Some(width) = narrow_width(self.network).filter(|_| self.batch != 0) {
-                return self.narrow_backward(width, [dy, dx], &workspace);
+            if let Some(width) = narrow_width(self.network) {
+                return self.narrow_backward(width, [dy, dx], workspace);
             }
-            let mut dz = self.last_dz(dy, &workspace)?;
+            let mut dz = self.last_dz(dy, workspace)?;
             for (index, layer) in self.layers.iter().enumerate().rev() {
                 let below = match index.checked_sub(1) {
                     Some(below) => self.layers[below].derivative(workspace.dz(below)),
-                    None => plain(dx, Matrix::ABSENT),
+                    None => Epilogue::plain(dx),
                 };
-                self.product::<INPUT_GRAD>([dz, layer.weight], below, Leeway::NONE)?;
-                let (room, max_parts) = workspace.partials(index);
-                let leeway = Leeway { room, max_parts, is_independent: below.out.rows != 0 };
-                let grads = plain(layer.weight_grad, layer.bias_grad);
-                self.product::<WEIGHT_GRAD>([dz, layer.input], grads, leeway)?;
+                let room = |product| workspace.room(product, index);
+                let parts =
+                    self.product::<INPUT_GRAD>([dz, layer.weight], below, room(INPUT_GRAD), false)?;
+                self.product::<WEIGHT_GRAD>(
+                    [dz, layer.input],
+                    layer.grads,
+                    room(WEIGHT_GRAD),
+                    parts == 1,
+                )?;
                 dz = below.out;
             }
         }
@@ -112,35 +133,37 @@ impl Pass<'_> {
         let blocks_across = cells.div_ceil(across);
         let args =
             OutputGradArgs { dy, epilogue, log2_cells_across: across.ilog2(), blocks_across };
-        // A block has at least 2 KiB of a live matrix, or whole rows, so the count fits.
+        // A block has at least 512 bytes of a live matrix, or whole rows, so the count fits.
         let blocks = dy.rows.div_ceil(THREADS / across) * blocks_across;
         // SAFETY: the type's conditions.
         unsafe { self.stream.launch(of_type!(self.network, output_grad), blocks, args) }?;
         Ok(epilogue.out)
     }
 
-    /// Adds up the `parts` that an earlier launch wrote.
+    /// Adds up the `parts` that an earlier launch wrote, if any, and takes them through `epilogue`.
     pub unsafe fn sum_parts(
         &self,
+        product: Product,
         partials: Partials,
         parts: u32,
-        [weight, bias]: [Matrix; 2],
+        epilogue: Epilogue,
     ) -> Result<()> {
+        let Partials { results, bias, part_bytes } = partials;
+        let bias_grad =
+            Epilogue::plain(if bias.is_present() { epilogue.bias } else { Matrix::ABSENT });
+        let addends =
+            [Addends { first: results, epilogue }, Addends { first: bias, epilogue: bias_grad }];
         // A thread then has about one round of loads.
         let team = (parts / 4).next_power_of_two().min(32);
-        let cells = weight.rows * self.cells_in(weight.columns) + self.cells_in(bias.columns);
-        let args = SumPartsArgs {
-            sums: [[partials.weight, weight], [partials.bias, bias]],
-            part_bytes: partials.part_bytes,
-            parts,
-            team,
-        };
+        let cells = results.rows * self.cells_in(results.columns) + self.cells_in(bias.columns);
+        let (kernel, blocks) =
+            (of_type!(self.network, sum_parts), (cells * team).div_ceil(THREADS));
         // SAFETY: the type's conditions.
         unsafe {
             self.stream.launch(
-                of_type!(self.network, sum_parts),
-                (cells * team).div_ceil(THREADS),
-                args,
+                kernel,
+                blocks,
+                SumPartsArgs { addends, product, part_bytes, parts, team },
             )
         }
     }

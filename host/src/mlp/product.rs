@@ -4,14 +4,17 @@ use fusedstep_kernels::abi::{
     Epilogue, Format, HopperArgs, INPUT_GRAD, Matrix, Partials, Product, ProductArgs, Schedule,
     TensorMap, transposed,
 };
-use fusedstep_kernels::kernel::Kernel;
+use fusedstep_kernels::kernel::{Entry, Kernel};
 use fusedstep_kernels::list;
 use fusedstep_kernels::rules::activation::Activation;
 use fusedstep_kernels::shapes::{self, STEP_BYTES, Shape};
 
+use super::Network;
 use super::passes::Pass;
 use super::schedule::Work;
+use super::space::Room;
 use crate::Result;
+use crate::backend::Abilities;
 
 /// A tile, and its kernel for each [`Product`].
 type Family<Args> = (Shape, [&'static Kernel<Args>; 3]);
@@ -49,33 +52,37 @@ static HOPPER_BF16: &[Family<HopperArgs>] = &[
     family!(HOPPER_TINY, hopper_tiny_bf16),
 ];
 
-/// How a product may run, besides whole and in its turn.
-#[derive(Clone, Copy)]
-pub struct Leeway {
-    /// Where its partial sums go if it is split.
-    pub room: Partials,
-    /// The most parts that `room` holds.
-    pub max_parts: u32,
-    /// See [`HopperArgs::is_independent`].
-    pub is_independent: bool,
+/// Hopper's tiles for a network, if the device runs them.
+fn hopper_families(network: &Network, abilities: Abilities) -> &'static [Family<HopperArgs>] {
+    match network.format {
+        _ if !abilities.hopper || network.portable => &[],
+        Format::F16 => HOPPER_F16,
+        Format::Bf16 => HOPPER_BF16,
+        _ => &[],
+    }
 }
 
-impl Leeway {
-    pub const NONE: Self = Self { room: Partials::ABSENT, max_parts: 1, is_independent: false };
+/// Every product's kernel that a network may come to use.
+pub fn kernels(network: &Network, abilities: Abilities) -> impl Iterator<Item = &'static Entry> {
+    let portable = portable_family(network.format, network.tf32).1.map(|kernel| &kernel.entry);
+    let hopper = hopper_families(network, abilities).iter().flat_map(|(_, kernels)| kernels);
+    hopper.map(|kernel| &kernel.entry).chain(portable)
 }
 
 /// The methods' conditions are those of [`Pass`].
 impl Pass<'_> {
-    /// Queues a product, unless it has no results.
+    /// Queues a product, unless it has no results, and returns how many parts it ran in.
+    /// `is_independent` must be true as [`HopperArgs::is_independent`] defines it, or false.
     pub unsafe fn product<const PRODUCT: Product>(
         &self,
         [a, b]: [Matrix; 2],
         epilogue: Epilogue,
-        Leeway { room, max_parts, is_independent }: Leeway,
-    ) -> Result<()> {
+        Room { partials: room, max_parts, .. }: Room,
+        is_independent: bool,
+    ) -> Result<u32> {
         let Matrix { rows, columns, .. } = epilogue.out;
         if rows == 0 {
-            return Ok(());
+            return Ok(0);
         }
         let depth = if transposed(PRODUCT)[0] { a.rows } else { a.columns };
         let steps = depth.div_ceil(STEP_BYTES / self.network.dtype().size() as u32);
@@ -89,12 +96,7 @@ impl Pass<'_> {
 
         // The copy engine needs aligned rows, and at least one.
         let suits_hopper = a.is_aligned() && b.is_aligned() && depth != 0;
-        let hopper = match self.network.format {
-            _ if !abilities.hopper || self.network.portable || !suits_hopper => &[],
-            Format::F16 => HOPPER_F16,
-            Format::Bf16 => HOPPER_BF16,
-            _ => &[],
-        };
+        let hopper = if suits_hopper { hopper_families(self.network, abilities) } else { &[] };
         let options = hopper.iter().map(|(shape, kernels)| (work.schedule(*shape), kernels));
         // SAFETY: the caller's conditions. A schedule is for its kernel's tile, and within `room`.
         // The results are live, so their tiles number far below 2³¹.
@@ -117,10 +119,10 @@ impl Pass<'_> {
                     schedule
                 }
             };
-            match schedule.parts {
-                1 => Ok(()),
-                parts => self.sum_parts(room, parts, [epilogue.out, epilogue.bias]),
+            if schedule.parts > 1 {
+                self.sum_parts(PRODUCT, room, schedule.parts, epilogue)?;
             }
+            Ok(schedule.parts)
         }
     }
 
@@ -133,6 +135,7 @@ impl Pass<'_> {
         let Epilogue { out, saved, activation, .. } = epilogue;
         let reads_saved = PRODUCT == INPUT_GRAD && activation == Activation::Relu;
         let bulk_epilogue = activation.is_piecewise_linear()
+            && schedule.parts == 1
             && out.is_aligned()
             && (saved.is_aligned() || !reads_saved);
         let backend = self.stream.device().backend();

@@ -39,13 +39,21 @@ pub struct Epilogue {
     pub activation: Activation,
 }
 
-/// A layer's gradients summed over part of the batch, once for each part, in the type that the
-/// kernel computes in. Both matrices are aligned.
+impl Epilogue {
+    /// One that only writes `out`.
+    #[inline(always)]
+    pub const fn plain(out: Matrix) -> Self {
+        Self { out, bias: Matrix::ABSENT, saved: Matrix::ABSENT, activation: Activation::None }
+    }
+}
+
+/// A product summed over part of `k`, once for each part, in the type that the kernel computes in.
+/// Both matrices are aligned.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Partials {
-    /// The first part's `dW`.
-    pub weight: Matrix,
+    /// The first part's `C`. For [`FORWARD`], that part includes the bias.
+    pub results: Matrix,
     /// The first part's `db`: one row, or absent.
     pub bias: Matrix,
     /// The bytes from one part to the next.
@@ -54,14 +62,20 @@ pub struct Partials {
 
 impl Partials {
     /// For a product that is not split.
-    pub const ABSENT: Self = Self { weight: Matrix::ABSENT, bias: Matrix::ABSENT, part_bytes: 0 };
+    pub const ABSENT: Self = Self { results: Matrix::ABSENT, bias: Matrix::ABSENT, part_bytes: 0 };
 
-    /// One part's `dW` and `db`.
+    /// Whether the product is split, and so comes here instead of going through its epilogue.
+    #[inline(always)]
+    pub fn is_present(&self) -> bool {
+        self.results.is_present()
+    }
+
+    /// One part's `C` and `db`.
     #[inline(always)]
     pub fn part(&self, part: u32) -> [Matrix; 2] {
         let offset = u64::from(part) * self.part_bytes;
         let moved = |first: Matrix| Matrix { address: first.address + offset, ..first };
-        [moved(self.weight), moved(self.bias)]
+        [moved(self.results), moved(self.bias)]
     }
 }
 
@@ -75,7 +89,7 @@ pub struct Schedule {
     pub steps: u32,
     /// Steps in each part but the last, which is not empty unless all of `k` is.
     pub steps_per_part: u32,
-    /// Parts. Only [`WEIGHT_GRAD`] may have several, and then writes [`Partials`] instead of `C`.
+    /// Parts. If there are several, the product writes [`Partials`] instead of `C`.
     pub parts: u32,
 }
 
@@ -117,10 +131,12 @@ pub struct HopperArgs {
     pub partials: Partials,
     /// Its jobs.
     pub schedule: Schedule,
-    /// Whether the copy engine moves the epilogue's matrices. The activation is then none or ReLU.
+    /// Whether the copy engine moves the epilogue's matrices. The activation is then none or ReLU,
+    /// and the product is not split.
     pub bulk_epilogue: bool,
-    /// Whether it may run beside the kernel before it: that one is a product which is not itself
-    /// independent, and neither writes what the other uses.
+    /// Whether it may run beside the kernel before it. That must be a product which is not itself
+    /// independent, and so lets this one start only once all earlier kernels have ended. Neither may
+    /// write what the other uses.
     pub is_independent: bool,
 }
 
@@ -145,12 +161,24 @@ pub struct OutputGradArgs {
     pub blocks_across: u32,
 }
 
-/// Adds up [`Partials`], with a team of threads for each cell of `dW` and then of `db`.
+/// The parts of one matrix, and what becomes of their sum.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Addends {
+    /// The first part.
+    pub first: Matrix,
+    /// Its `bias` plays no part.
+    pub epilogue: Epilogue,
+}
+
+/// Adds up [`Partials`], with a team of threads for each cell of `C` and then of `db`.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct SumPartsArgs {
-    /// The first part of `dW`, and the matrix that receives the sum. Then the same for `db`.
-    pub sums: [[Matrix; 2]; 2],
+    /// `C`, and `db`.
+    pub addends: [Addends; 2],
+    /// Which product was split.
+    pub product: Product,
     /// The bytes from one part to the next.
     pub part_bytes: u64,
     /// How many parts.
@@ -168,7 +196,7 @@ pub const MAX_NARROW_LAYERS: usize = 16;
 pub struct NarrowLayer {
     /// `W`.
     pub weight: Matrix,
-    /// The epilogue of its [`FORWARD`] product, whose `saved` is present in both passes.
+    /// The epilogue of its [`FORWARD`] product, which the backward pass reads too.
     pub epilogue: Epilogue,
     /// Going backward, a part for each block. Each `dW` has room for a square of the kernel's width.
     pub partials: Partials,

@@ -15,6 +15,9 @@
 //!    Compact state has the layout that [`CompactArgs`] gives.
 //! 4. What a kernel writes overlaps nothing else that it touches, except that an element-wise
 //!    output may be exactly one of the same tensor's inputs.
+//! 5. Every [`Matrix`] is live, aligned to its element and shaped as its field says, and every
+//!    [`TensorMap`] in use describes one. A product that [runs beside](HopperArgs::is_independent)
+//!    another counts as one kernel with it for the rule above.
 
 mod control;
 mod cross_entropy;

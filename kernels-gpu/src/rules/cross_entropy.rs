@@ -8,11 +8,8 @@
 //!
 //! Keeping `r` apart spares a confident row the cancellation in `e_y/s − 1` and in `ln s`.
 
-use core::f64::consts::{LN_2, SQRT_2};
-
 use super::Real;
-use super::special::exp;
-use crate::abi::Format;
+use super::special::{exp, ln};
 
 /// What a row's loss and gradient need to know of the whole row. A NaN spoils all of them.
 #[derive(Clone, Copy, Debug)]
@@ -58,28 +55,6 @@ fn ln_1p<R: Real>(x: R) -> R {
     let sum = R::ONE + x;
     let rounded_away = x - (sum - R::ONE);
     ln(sum) + rounded_away / sum
-}
-
-/// The natural logarithm of a positive, normal number. An MLP's seeded parameters depend on its
-/// exact bits in `f64`.
-///
-/// ```text
-/// x = 2ᵏ·m, with m within √2 of 1       t = (m − 1)/(m + 1)
-/// ln x = k·ln 2 + 2·(t + t³/3 + t⁵/5 + …)
-/// ```
-#[inline(always)]
-pub fn ln<R: Real>(x: R) -> R {
-    // Each term is at most a 34th of the one before.
-    let (fraction_bits, terms) = if R::FORMAT == Format::F64 { (52, 11) } else { (23, 5) };
-    let lowest_m = R::from_f64(SQRT_2 / 2.0);
-    let k = x.to_word().wrapping_sub(lowest_m.to_word()) as i64 >> fraction_bits;
-    let m = R::from_word(x.to_word().wrapping_sub((k << fraction_bits) as u64));
-    let t = (m - R::ONE) / (m + R::ONE);
-    let mut series = R::ZERO;
-    for i in 0..terms {
-        series = series.mul_add(t * t, R::from_f64(2.0 / f64::from(2 * (terms - i) - 1)));
-    }
-    R::from_f32(k as f32).mul_add(R::from_f64(LN_2), t * series)
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 //!
 //! The `libm` crate branches on every range, and keeps values in local memory to raise flags.
 
-use core::f64::consts::{LN_2, LOG2_E};
+use core::f64::consts::{LN_2, LOG2_E, SQRT_2};
 
 use super::Real;
 use crate::abi::Format;
@@ -50,6 +50,28 @@ const RECIPROCAL_FACTORIALS: [f64; 14] = {
     }
     values
 };
+
+/// The natural logarithm of a positive, normal number. An MLP's seeded weights follow from its
+/// bits in `f64`, which therefore must never change.
+///
+/// ```text
+/// x = 2ᵏ·m, with m within √2 of 1       t = (m − 1)/(m + 1)
+/// ln x = k·ln 2 + 2·(t + t³/3 + t⁵/5 + …)
+/// ```
+#[inline(always)]
+pub fn ln<R: Real>(x: R) -> R {
+    // Each term is at most a 34th of the one before.
+    let (fraction_bits, terms) = if R::FORMAT == Format::F64 { (52, 11) } else { (23, 5) };
+    let lowest_m = R::from_f64(SQRT_2 / 2.0);
+    let k = x.to_word().wrapping_sub(lowest_m.to_word()) as i64 >> fraction_bits;
+    let m = R::from_word(x.to_word().wrapping_sub((k << fraction_bits) as u64));
+    let t = (m - R::ONE) / (m + R::ONE);
+    let mut series = R::ZERO;
+    for i in 0..terms {
+        series = series.mul_add(t * t, R::from_f64(2.0 / f64::from(2 * (terms - i) - 1)));
+    }
+    R::from_f32(k as f32).mul_add(R::from_f64(LN_2), t * series)
+}
 
 /// The standard normal distribution at one point.
 #[derive(Clone, Copy, Debug)]

@@ -63,6 +63,22 @@ fn every_activation_hidden_and_last_on_every_kernel() {
     }
 }
 
+/// The activation and its derivative are then applied by the kernel that adds up the parts.
+#[test]
+fn every_activation_after_a_split_product() -> Outcome {
+    let stream = stream();
+    for activation in ACTIVATIONS {
+        for precision in [Precision::F16, Precision::F32] {
+            let case = Case::new(&[2048, 8, 2056], 3, precision).with(activation);
+            let inputs = Data::Reals.draw(&case, &mut Values::new(0));
+            let offset = |role: Role| usize::from(role.is_private() && precision == Precision::F32);
+            let outputs = Tensors::at_offsets(&stream, &case, &inputs, offset).run(&stream)?;
+            Bounds::new(&case, &inputs).assert_hold(&case, &outputs);
+        }
+    }
+    Ok(())
+}
+
 /// A layer that passes its input on, so that `y` is φ and `dx` is φ′.
 #[test]
 fn the_activations_near_zero_and_far_into_their_tails() {

@@ -80,6 +80,12 @@ fn sums_longer_than_any_pipeline() {
     check_each(&[(&[651, 1], 9), (&[1, 651], 9), (&[1, 1], 1283)], &[Precision::Bf16]);
 }
 
+/// With few results and a very wide input or output, those products are split too.
+#[test]
+fn deep_and_skinny_layers() {
+    check_each(&[(&[2056, 8, 2048], 3), (&[2051, 1], 2)], &FAMILIES);
+}
+
 /// A block that takes one tile after another starts each at a different stage of its pipeline.
 #[test]
 fn more_tiles_than_multiprocessors() {

@@ -11,8 +11,8 @@ use crate::rules::Stored;
 use crate::rules::activation::relu_backward;
 use crate::shapes::THREADS;
 
-/// `16·M` × `8·N` sums from `corner` of a tile on, which is a multiple of that size. In each 16 × 8 of them, a lane holds a pair of
-/// neighbours, and the pair 8 rows below.
+/// `16·M` × `8·N` sums from `corner` of a tile on, which is a multiple of that size. In each 16 × 8
+/// of them, a lane holds a pair of neighbours, and the pair 8 rows below.
 ///
 /// Every lane of the warp makes each unsafe call.
 pub struct Sums<const M: usize, const N: usize> {

@@ -60,8 +60,8 @@ impl<T: Stored> Tile<T> {
     /// a barrier end it.
     ///
     /// # Safety
-    /// All [`THREADS`] make this call, with their `rank`s, and none uses the tile meanwhile. The matrix is live and of
-    /// `T`, and nothing is writing it. `corner`'s column is a multiple of [`Cell::LANES`].
+    /// All [`THREADS`] make this call, with their `rank`s, and none uses the tile meanwhile. The
+    /// matrix is live and of `T`, and nothing is writing it. `corner` is the start of a cell.
     #[inline(always)]
     pub unsafe fn fill(&self, rank: u32, matrix: &Matrix, corner: [u32; 2]) {
         let (team, size) = (Team::block(rank, self.rows), Cell::<T>::SIZE);

@@ -1,6 +1,15 @@
-//! Hopper's own instructions on the CPU. Copies and products end as soon as they start.
+//! Hopper's own instructions on the CPU. Loads end at once, and stores and products only when they
+//! are waited for.
 
-use crate::abi::{Matrix, TensorMap};
+use super::pending::Pending;
+use crate::abi::{Format, Matrix, TensorMap};
+
+std::thread_local! {
+    /// Each store's offset, map and corner.
+    pub(super) static STORES: Pending<(u32, u64, [u32; 2])> = const { Pending::new() };
+    /// Each product's format, and its operands' offsets and whether they are transposed.
+    pub(super) static PRODUCTS: Pending<(Format, [u32; 2], [bool; 2])> = const { Pending::new() };
+}
 
 /// What the emulator keeps in a [`TensorMap`].
 pub fn tensor_map(matrix: Matrix, box_rows: u32) -> TensorMap {
@@ -80,7 +89,7 @@ pub mod phase {
 
 /// For every function here, `map` points to a [`tensor_map`] of a live matrix.
 pub mod bulk {
-    use super::{TensorMap, phase, swizzled};
+    use super::{STORES, TensorMap, phase, swizzled};
     use crate::device::emulated::scheduler::{self, Fault};
 
     /// Shows `copy` each cell of a box, with the address and the bytes of it that the matrix has.
@@ -127,21 +136,27 @@ pub mod bulk {
     pub fn publish() {}
 
     pub unsafe fn store(offset: u32, map: u64, corner: [u32; 2]) {
-        // SAFETY: as for `load`.
-        unsafe {
-            each_cell(offset, map, corner, |cell, global, bytes| {
-                cell.copy_to_nonoverlapping(global, bytes);
-            });
-        }
+        STORES.with(|stores| {
+            stores.start((offset, map, corner));
+            stores.commit();
+        });
     }
 
-    pub fn wait_for_stores() {}
+    pub fn wait_for_stores() {
+        // SAFETY: the conditions under which `store` was called, and a cell has 16 bytes.
+        let perform = |(offset, map, corner)| unsafe {
+            each_cell(offset, map, corner, |cell, global, bytes| {
+                cell.copy_to_nonoverlapping(global, bytes)
+            });
+        };
+        STORES.with(|stores| stores.finish(0, perform));
+    }
 }
 
 pub mod warpgroup {
     use core::array::from_fn;
 
-    use super::swizzled;
+    use super::{PRODUCTS, Pending, swizzled};
     use crate::abi::{Format, Product, transposed};
     use crate::device::emulated::{matrix, scheduler};
     use crate::device::{PANEL_BYTES, WARP_SIZE};
@@ -159,27 +174,37 @@ pub mod warpgroup {
         })
     }
 
-    pub unsafe fn begin() {}
-
-    pub unsafe fn multiply<const PRODUCT: Product, const N: usize>(
-        format: Format,
-        [a, b]: [u32; 2],
-        c: &mut [[f32; 4]; N],
+    fn add_product(
+        c: &mut [[f32; 4]],
+        (format, [a, b], transposed): (Format, [u32; 2], [bool; 2]),
     ) {
         let thread = scheduler::position().thread;
         let (warp, lane) = (thread / WARP_SIZE % 4, thread % WARP_SIZE);
-        let a = [0, 8]
-            .map(|down| row_of(format, a, transposed(PRODUCT)[0], 16 * warp + lane / 4 + down));
+        let a = [0, 8].map(|down| row_of(format, a, transposed[0], 16 * warp + lane / 4 + down));
         for (n, c) in (0..).zip(c) {
-            let b = [0, 1]
-                .map(|next| row_of(format, b, transposed(PRODUCT)[1], 8 * n + lane % 4 * 2 + next));
+            let b =
+                [0, 1].map(|next| row_of(format, b, transposed[1], 8 * n + lane % 4 * 2 + next));
             for i in 0..4 {
                 c[i] = (0..16).fold(c[i], |sum, k| sum + a[i / 2][k] * b[i % 2][k]);
             }
         }
     }
 
-    pub unsafe fn commit() {}
+    pub unsafe fn begin() {}
 
-    pub unsafe fn wait<const PENDING: u32>(_: &mut [[f32; 4]]) {}
+    pub unsafe fn multiply<const PRODUCT: Product, const N: usize>(
+        format: Format,
+        operands: [u32; 2],
+        _: &mut [[f32; 4]; N],
+    ) {
+        PRODUCTS.with(|products| products.start((format, operands, transposed(PRODUCT))));
+    }
+
+    pub unsafe fn commit() {
+        PRODUCTS.with(Pending::commit);
+    }
+
+    pub unsafe fn wait<const PENDING: u32>(c: &mut [[f32; 4]]) {
+        PRODUCTS.with(|products| products.finish(PENDING, |product| add_product(c, product)));
+    }
 }

@@ -4,6 +4,7 @@
 pub mod copy;
 pub mod hopper;
 pub mod matrix;
+mod pending;
 pub mod scheduler;
 
 pub use core::convert::{identity as afresh, identity as opaque};

@@ -13,6 +13,7 @@ use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 
 pub use super::hopper::tensor_map;
+use super::pending::Pending;
 use super::{copy, hopper};
 use crate::device::WARP_SIZE;
 use crate::kernel::{Entry, Grid};
@@ -164,7 +165,9 @@ impl Machine {
                 words.clear();
                 words.resize(entry.bounds.shared_bytes as usize / 4, POISON);
             });
-            copy::forget_all();
+            copy::COPIES.with(Pending::forget_all);
+            hopper::STORES.with(Pending::forget_all);
+            hopper::PRODUCTS.with(Pending::forget_all);
             let stacks = self.stacks.drain(self.stacks.len() - count..);
             threads.extend(stacks.map(|stack| Thread::with_stack(stack, run)));
             let outcome = run_block(block, &mut threads);

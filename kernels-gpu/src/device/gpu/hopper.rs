@@ -136,7 +136,8 @@ pub mod bulk {
         }
     }
 
-    /// Shows the engine this thread's writes to shared memory. A barrier must follow.
+    /// Orders this thread's reads and writes of shared memory before what the engine does there
+    /// after the next barrier.
     #[inline(always)]
     pub fn publish() {
         // SAFETY: only orders.
@@ -249,13 +250,13 @@ pub mod warpgroup {
         unsafe { asm!("wgmma.commit_group.sync.aligned;", options(nostack)) };
     }
 
-    /// Waits for all groups but the latest `PENDING`, and keeps reads of `c` from moving above that.
+    /// Waits for all groups but the latest `PENDING`. Every one of them adds to `c`.
     #[inline(always)]
     pub unsafe fn wait<const PENDING: u32>(c: &mut [[f32; 4]]) {
-        // SAFETY: the module's condition. The comments have no instructions.
+        // SAFETY: the module's condition. The comments only keep reads of `c` below the last wait.
         unsafe {
             asm!("wgmma.wait_group.sync.aligned {};", const PENDING, options(nostack));
-            for value in c.as_flattened_mut() {
+            for value in c.as_flattened_mut().iter_mut().filter(|_| PENDING == 0) {
                 asm!("// {}", inout(reg32) * value, options(nostack));
             }
         }

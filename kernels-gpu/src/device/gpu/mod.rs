@@ -121,7 +121,7 @@ pub mod argument {
     use core::arch::asm;
     use core::mem::MaybeUninit;
 
-    /// The address of a field, for the copy engine. Hopper only.
+    /// The address of a field, for the copy engine. The kernel's target must be Hopper.
     #[inline(always)]
     pub unsafe fn address<Args>(_args: &Args, offset: usize) -> u64 {
         let start: u64;
@@ -139,6 +139,7 @@ pub mod argument {
     /// The `T` at `offset`, which must be one, and is aligned to 8.
     #[inline(always)]
     pub unsafe fn read<Args, T>(_args: &Args, offset: usize) -> T {
+        const { assert!(size_of::<T>().is_multiple_of(8)) };
         let mut value = MaybeUninit::<T>::uninit();
         // SAFETY: the caller's conditions; the loop fills all of `value`.
         unsafe {

@@ -1,6 +1,6 @@
 //! What becomes of a product's results, a cell at a time.
 
-use crate::abi::{Epilogue, FORWARD, INPUT_GRAD, Partials, Product, WEIGHT_GRAD};
+use crate::abi::{Epilogue, FORWARD, INPUT_GRAD, Matrix, Partials, Product, WEIGHT_GRAD};
 use crate::collective::matrix::cell::Cell;
 use crate::collective::matrix::column_sums::ColumnSums;
 use crate::collective::matrix::job::Job;
@@ -91,10 +91,11 @@ pub fn sums_bias_grad<const PRODUCT: Product>(epilogue: &Epilogue, job: &Job) ->
     PRODUCT == WEIGHT_GRAD && epilogue.bias.is_present() && job.corner[1] == 0
 }
 
-/// Whether the product is split, and so goes to its partial sums instead of the epilogue.
+/// The bias that this job adds. Of the parts of a split product, the first does.
 #[inline(always)]
-pub fn is_split<const PRODUCT: Product>(partials: &Partials) -> bool {
-    PRODUCT == WEIGHT_GRAD && partials.weight.is_present()
+pub fn bias_of<const PRODUCT: Product>(epilogue: &Epilogue, job: &Job) -> Matrix {
+    let adds_bias = PRODUCT == FORWARD && job.part == 0;
+    Matrix { columns: if adds_bias { epilogue.bias.columns } else { 0 }, ..epilogue.bias }
 }
 
 /// # Safety
@@ -107,7 +108,7 @@ pub unsafe fn store_bias_grad<T: Stored>(
 ) {
     // SAFETY: the caller's conditions; no other job has these columns of this part.
     unsafe {
-        if is_split::<WEIGHT_GRAD>(partials) {
+        if partials.is_present() {
             sums.store::<T::Real>(&partials.part(job.part)[1], job.corner[0]);
         } else {
             sums.store::<T>(&epilogue.bias, job.corner[0]);

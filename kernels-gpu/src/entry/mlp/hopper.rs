@@ -6,7 +6,7 @@
 
 use core::mem::offset_of;
 
-use super::epilogue::{finish_rows, is_split, store_bias_grad, sums_bias_grad};
+use super::epilogue::{bias_of, finish_rows, store_bias_grad, sums_bias_grad};
 use crate::abi::{FORWARD, HopperArgs, INPUT_GRAD, Product, TensorMap, transposed};
 use crate::collective::matrix::column_sums::ColumnSums;
 use crate::collective::matrix::job::Job;
@@ -61,6 +61,7 @@ fn each_job(args: &HopperArgs, shape: Shape, mut work: impl FnMut(&Job)) {
     if !args.is_independent {
         overlap::wait_for_earlier();
     }
+    // Not before the wait, which an independent product counts on.
     overlap::let_next_start();
     loop {
         work(&job);
@@ -116,14 +117,13 @@ impl<T: Stored<Real = f32>, const PRODUCT: Product, const N: usize> Multiplier<'
         let corner = moved(job.corner, [self.warp * WARP_ROWS, 0]);
         // SAFETY: the type's conditions. No other warp has these rows of this job.
         unsafe {
-            let bias =
-                Bias::load::<T>(&epilogue.bias, corner[1], if PRODUCT == FORWARD { N } else { 0 });
+            let bias = Bias::load::<T>(&bias_of::<PRODUCT>(epilogue, job), corner[1], N);
             let mut sums = self.multiply(job, corner);
-            if is_split::<PRODUCT>(partials) {
-                return sums.store(&partials.part(job.part)[0], corner);
-            }
             if PRODUCT == FORWARD {
                 sums.add_bias::<T>(&bias);
+            }
+            if partials.is_present() {
+                return sums.store(&partials.part(job.part)[0], corner);
             }
             self.finish(sums, corner);
         }
@@ -153,12 +153,13 @@ impl<T: Stored<Real = f32>, const PRODUCT: Product, const N: usize> Multiplier<'
                     warpgroup::multiply::<PRODUCT, N>(T::STORED_AS, operands, &mut sums.values[0]);
                 }
                 warpgroup::commit();
-                warpgroup::wait::<1>(&mut []);
+                warpgroup::wait::<1>(&mut sums.values[0]);
                 if step != job.steps.start {
                     previous.release();
                 }
                 if sums_bias_grad::<PRODUCT>(epilogue, job) {
                     bias_grad.add(&Tile::operand(self.ring.offset(), self.shape.rows, true));
+                    bulk::publish();
                 }
                 if PRODUCT == INPUT_GRAD && self.fuses_relu() && step == saved_step {
                     self.start_loading_saved(corner);

@@ -1,6 +1,6 @@
 //! Products on the tensor cores of sm_80 and later. `f32` is taken as TF32.
 
-use super::epilogue::{finish_rows, is_split, store_bias_grad, sums_bias_grad};
+use super::epilogue::{bias_of, finish_rows, store_bias_grad, sums_bias_grad};
 use crate::abi::{CELL_BYTES, FORWARD, Product, ProductArgs};
 use crate::collective::matrix::column_sums::ColumnSums;
 use crate::collective::matrix::job::Job;
@@ -28,11 +28,8 @@ pub unsafe fn product<T: Stored<Real = f32>, const PRODUCT: Product>(args: &Prod
     // SAFETY: the contract. Every branch is the same for the whole block, each warp stages its own
     // part of the tile, and a barrier comes before that is read.
     unsafe {
-        let bias = Bias::load::<T>(
-            &epilogue.bias,
-            job.corner[1] + corner[1],
-            if PRODUCT == FORWARD { EIGHTS } else { 0 },
-        );
+        let bias =
+            Bias::load::<T>(&bias_of::<PRODUCT>(epilogue, &job), job.corner[1] + corner[1], EIGHTS);
         each_step::<T, PRODUCT, { MMA.stages - 2 }>(args, MMA, &job, |a, b| {
             for slice in 0..STEP_BYTES / (2 * CELL_BYTES) {
                 sums.multiply::<T, PRODUCT>([a, b], slice);
@@ -45,11 +42,11 @@ pub unsafe fn product<T: Stored<Real = f32>, const PRODUCT: Product>(args: &Prod
         if sums_bias_grad::<PRODUCT>(epilogue, &job) {
             store_bias_grad(&bias_grad, (epilogue, partials), &job);
         }
-        if is_split::<PRODUCT>(partials) {
-            return sums.store(&partials.part(job.part)[0], job.corner);
-        }
         if PRODUCT == FORWARD {
             sums.add_bias::<T>(&bias);
+        }
+        if partials.is_present() {
+            return sums.store(&partials.part(job.part)[0], job.corner);
         }
         let results = Tile::<T>::new(0, [MMA.rows, MMA.columns]);
         sums.stage(&results, false);

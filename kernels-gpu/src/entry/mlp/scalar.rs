@@ -3,14 +3,14 @@
 //! A thread has two cells' worth of rows and of columns: 8 × 8 of `f32`, or 4 × 4 of `f64`. In
 //! `f32` a quarter of the block then covers the tile, so each quarter takes a slice of every step.
 
-use super::epilogue::{finish_rows, is_split, store_bias_grad, sums_bias_grad};
-use crate::abi::{Epilogue, FORWARD, Matrix, Product, ProductArgs, transposed};
+use super::epilogue::{bias_of, finish_rows, store_bias_grad, sums_bias_grad};
+use crate::abi::{FORWARD, Product, ProductArgs, transposed};
 use crate::collective::matrix::cell::Cell;
 use crate::collective::matrix::column_sums::ColumnSums;
 use crate::collective::matrix::job::Job;
 use crate::collective::matrix::pipeline::each_step;
 use crate::collective::matrix::tile::{Team, Tile, moved, swapped_if};
-use crate::device::{WARP_SIZE, shared, thread};
+use crate::device::{Reuse, WARP_SIZE, shared, thread};
 use crate::rules::Real;
 use crate::shapes::{SCALAR, THREADS};
 
@@ -144,7 +144,7 @@ pub unsafe fn product<R: Real, const SIDE: usize, const PRODUCT: Product>(args: 
         }
         thread::sync_threads();
         let (results, team) = (of_slice(0), Team::block(rank, EXTENT));
-        let bias = if PRODUCT == FORWARD { epilogue.bias } else { Matrix::ABSENT };
+        let bias = bias_of::<PRODUCT>(epilogue, &job);
         team.each_cell::<R>(results.columns_in(&epilogue.out, job.corner), |at| {
             let mut total = Cell::<R>::load(&bias, [0, moved(job.corner, at)[1]]);
             for slice in 0..slices {
@@ -154,8 +154,10 @@ pub unsafe fn product<R: Real, const SIDE: usize, const PRODUCT: Product>(args: 
             }
             total.store_shared(results.at(at));
         });
-        let out =
-            if is_split::<PRODUCT>(partials) { partials.part(job.part)[0] } else { epilogue.out };
-        finish_rows::<R, PRODUCT>(&Epilogue { out, ..*epilogue }, (&results, team), job.corner);
+        if partials.is_present() {
+            results.drain(team, &partials.part(job.part)[0], job.corner, Reuse::Soon);
+        } else {
+            finish_rows::<R, PRODUCT>(epilogue, (&results, team), job.corner);
+        }
     }
 }

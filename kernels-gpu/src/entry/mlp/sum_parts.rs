@@ -2,7 +2,8 @@
 
 use core::mem::offset_of;
 
-use crate::abi::{CELL_BYTES, Matrix, SumPartsArgs};
+use super::epilogue::finish;
+use crate::abi::{Addends, CELL_BYTES, FORWARD, INPUT_GRAD, SumPartsArgs};
 use crate::collective::matrix::cell::Cell;
 use crate::collective::matrix::job::divide;
 use crate::collective::reduce;
@@ -18,15 +19,15 @@ pub unsafe fn sum_parts<T: Stored>(args: &SumPartsArgs) {
     let (index, rank) = divide(thread::block_idx_x() * THREADS + thread::thread_idx_x(), team);
     // A cell of a half type is two cells of partial sums.
     let (lanes, wide_lanes) = (Cell::<T>::LANES, Cell::<T::Real>::LANES);
-    let [_, weight] = args.sums[0];
-    let across = weight.columns.div_ceil(lanes);
-    let (which, (row, cell)) = match index.checked_sub(weight.rows * across) {
+    let results = args.addends[0].first;
+    let across = results.columns.div_ceil(lanes);
+    let (which, (row, cell)) = match index.checked_sub(results.rows * across) {
         Some(cell) => (1, (0, cell)),
         None => (0, divide(index, across)),
     };
-    let offset = offset_of!(SumPartsArgs, sums) + which * size_of::<[Matrix; 2]>();
-    // SAFETY: this is `args.sums[which]`.
-    let [first, out]: [Matrix; 2] = unsafe { argument::read(args, offset) };
+    let offset = offset_of!(SumPartsArgs, addends) + which * size_of::<Addends>();
+    // SAFETY: this is `args.addends[which]`.
+    let Addends { first, epilogue } = unsafe { argument::read(args, offset) };
     let at = [row, cell * lanes];
     let address = first.address_of(at[0], at[1], Cell::<T::Real>::SIZE);
     let inside = Cell::<T>::lanes_in(&first, at);
@@ -56,8 +57,11 @@ pub unsafe fn sum_parts<T: Stored>(args: &SumPartsArgs) {
     unsafe {
         let cell = reduce::lanes_of_each(totals, lanes as usize, team);
         let cell = Cell::<T>::from_fn(|lane| cell[lane]);
-        if rank == 0 {
-            cell.store(&out, at);
+        // With no activation, the epilogue of `INPUT_GRAD` serves `WEIGHT_GRAD` too.
+        match (rank, args.product) {
+            (0, FORWARD) => finish::<T, FORWARD>(&epilogue, at, cell),
+            (0, _) => finish::<T, INPUT_GRAD>(&epilogue, at, cell),
+            _ => {}
         }
     }
 }

@@ -1,0 +1,45 @@
+//! Work that a thread has started and not yet waited for. The emulator does it only at the wait, so
+//! a missing wait or an early overwrite shows in the result.
+
+use core::cell::RefCell;
+use std::collections::VecDeque;
+use std::vec::Vec;
+
+use super::scheduler;
+
+/// For each thread of the block, its work in order. `None` ends a group.
+pub(super) struct Pending<Work>(RefCell<Vec<VecDeque<Option<Work>>>>);
+
+impl<Work> Pending<Work> {
+    pub const fn new() -> Self {
+        Self(RefCell::new(Vec::new()))
+    }
+
+    fn with_queue<T>(&self, action: impl FnOnce(&mut VecDeque<Option<Work>>) -> T) -> T {
+        let mut queues = self.0.borrow_mut();
+        queues.resize_with(scheduler::grid().threads as usize, VecDeque::new);
+        action(&mut queues[scheduler::position().thread as usize])
+    }
+
+    pub fn start(&self, work: Work) {
+        self.with_queue(|queue| queue.push_back(Some(work)));
+    }
+
+    pub fn commit(&self) {
+        self.with_queue(|queue| queue.push_back(None));
+    }
+
+    /// Does the work of all groups but the latest `spared`.
+    pub fn finish(&self, spared: u32, mut perform: impl FnMut(Work)) {
+        let groups = self.with_queue(|queue| queue.iter().filter(|work| work.is_none()).count());
+        for _ in spared as usize..groups {
+            while let Some(Some(work)) = self.with_queue(VecDeque::pop_front) {
+                perform(work);
+            }
+        }
+    }
+
+    pub fn forget_all(&self) {
+        self.0.borrow_mut().clear();
+    }
+}
