@@ -131,6 +131,10 @@ pub enum Error {
     #[error("there has been no forward pass; call `forward` before `backward`")]
     BackwardBeforeForward,
 
+    /// A backward pass was not given the input of the last forward one.
+    #[error("`x` is not the input of the last forward pass; call `forward` on it first")]
+    InputChanged,
+
     /// A slice does not fit its view.
     #[error("elements {start}..{end} are not within a view of {len}; choose a range inside it")]
     #[non_exhaustive]

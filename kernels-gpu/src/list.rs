@@ -228,6 +228,18 @@ kernels! {
         input_grad(ProductArgs) = mlp::scalar::product::<f64, 4, INPUT_GRAD>, SCALAR.portable(1);
         weight_grad(ProductArgs) = mlp::scalar::product::<f64, 4, WEIGHT_GRAD>, SCALAR.portable(2);
     }
+    /// The products of an MLP's layer with very few outputs, in `f32`.
+    thin_f32 {
+        forward(ProductArgs) = mlp::thin::forward::<f32>, DIRECT;
+        input_grad(ProductArgs) = mlp::thin::input_grad::<f32>, DIRECT;
+        weight_grad(ProductArgs) = mlp::thin::weight_grad::<f32>, DIRECT;
+    }
+    /// The products of an MLP's layer with very few outputs, in `f64`.
+    thin_f64 {
+        forward(ProductArgs) = mlp::thin::forward::<f64>, DIRECT;
+        input_grad(ProductArgs) = mlp::thin::input_grad::<f64>, DIRECT;
+        weight_grad(ProductArgs) = mlp::thin::weight_grad::<f64>, DIRECT;
+    }
     /// An MLP's products in `f16`, with `mma.sync`.
     mma_f16 {
         forward(ProductArgs) = mlp::mma::product::<F16, FORWARD>, MMA.portable(2);
@@ -316,22 +328,22 @@ kernels! {
     }
     /// The ends of an MLP's backward pass in `f32`.
     mlp_f32 {
-        output_grad(OutputGradArgs) = mlp::output_grad::output_grad::<f32>, ELEMENTWISE;
-        sum_parts(SumPartsArgs) = mlp::sum_parts::sum_parts::<f32>, ELEMENTWISE;
+        output_grad(OutputGradArgs) = mlp::output_grad::output_grad::<f32>, DIRECT;
+        sum_parts(SumPartsArgs) = mlp::sum_parts::sum_parts::<f32>, DIRECT;
     }
     /// The ends of an MLP's backward pass in `f64`.
     mlp_f64 {
-        output_grad(OutputGradArgs) = mlp::output_grad::output_grad::<f64>, ELEMENTWISE;
-        sum_parts(SumPartsArgs) = mlp::sum_parts::sum_parts::<f64>, ELEMENTWISE;
+        output_grad(OutputGradArgs) = mlp::output_grad::output_grad::<f64>, DIRECT;
+        sum_parts(SumPartsArgs) = mlp::sum_parts::sum_parts::<f64>, DIRECT;
     }
     /// The ends of an MLP's backward pass in `f16`.
     mlp_f16 {
-        output_grad(OutputGradArgs) = mlp::output_grad::output_grad::<F16>, ELEMENTWISE;
-        sum_parts(SumPartsArgs) = mlp::sum_parts::sum_parts::<F16>, ELEMENTWISE;
+        output_grad(OutputGradArgs) = mlp::output_grad::output_grad::<F16>, DIRECT;
+        sum_parts(SumPartsArgs) = mlp::sum_parts::sum_parts::<F16>, DIRECT;
     }
     /// The ends of an MLP's backward pass in `bf16`.
     mlp_bf16 {
-        output_grad(OutputGradArgs) = mlp::output_grad::output_grad::<Bf16>, ELEMENTWISE;
-        sum_parts(SumPartsArgs) = mlp::sum_parts::sum_parts::<Bf16>, ELEMENTWISE;
+        output_grad(OutputGradArgs) = mlp::output_grad::output_grad::<Bf16>, DIRECT;
+        sum_parts(SumPartsArgs) = mlp::sum_parts::sum_parts::<Bf16>, DIRECT;
     }
 }

@@ -1,5 +1,6 @@
 //! The tiles of the MLP's kernels, and the reasons for them. Figures are from an H100.
 
+use crate::abi::{FORWARD, INPUT_GRAD, Product};
 use crate::kernel::{Bounds, Target};
 
 /// What one step of a main loop takes from each row of an operand: the span of the swizzle, and a
@@ -21,31 +22,39 @@ pub struct Shape {
     pub columns: u32,
     /// Steps whose operands shared memory holds at once.
     pub stages: u32,
-    /// About how long a multiprocessor takes over one step, for choosing between schedules.
+    /// About how long a job takes over one step, for choosing between schedules.
     pub step_cycles: u32,
+    /// The jobs that it takes to keep a multiprocessor busy.
+    pub jobs_at_once: u32,
 }
 
 /// Without tensor cores. A small tile fills the GPU with a batch of 1,024, and a thread still has
 /// the 8 × 8 results that keep it from waiting on shared memory. Going forward, one block with all
 /// the registers is 6% faster than two that share them.
-pub const SCALAR: Shape = Shape { rows: 64, columns: 64, stages: 4, step_cycles: 1400 };
+pub const SCALAR: Shape =
+    Shape { rows: 64, columns: 64, stages: 4, step_cycles: 1400, jobs_at_once: 1 };
 
 /// With `mma.sync`. Three stages are 96 KiB, and sm_86 and sm_89 give a block 99.
-pub const MMA: Shape = Shape { rows: 128, columns: 128, stages: 3, step_cycles: 1100 };
+pub const MMA: Shape =
+    Shape { rows: 128, columns: 128, stages: 3, step_cycles: 1100, jobs_at_once: 1 };
 
 /// With `wgmma`, for large products: the most that registers hold, and so the fewest loads. A
 /// fourth stage would leave no room for the results, which leave while the next tile is computed.
-pub const HOPPER_LARGE: Shape = Shape { rows: 128, columns: 256, stages: 3, step_cycles: 1100 };
+pub const HOPPER_LARGE: Shape =
+    Shape { rows: 128, columns: 256, stages: 3, step_cycles: 1100, jobs_at_once: 1 };
 
 /// For products that would give large tiles to only part of the GPU.
-pub const HOPPER_MEDIUM: Shape = Shape { rows: 128, columns: 128, stages: 6, step_cycles: 680 };
+pub const HOPPER_MEDIUM: Shape =
+    Shape { rows: 128, columns: 128, stages: 6, step_cycles: 680, jobs_at_once: 1 };
 
 /// For products that are mostly latency. Two blocks fit on a multiprocessor, so the next product
 /// starts up while this one runs.
-pub const HOPPER_SMALL: Shape = Shape { rows: 64, columns: 128, stages: 4, step_cycles: 520 };
+pub const HOPPER_SMALL: Shape =
+    Shape { rows: 64, columns: 128, stages: 4, step_cycles: 520, jobs_at_once: 1 };
 
 /// Likewise, for the smallest.
-pub const HOPPER_TINY: Shape = Shape { rows: 64, columns: 64, stages: 6, step_cycles: 360 };
+pub const HOPPER_TINY: Shape =
+    Shape { rows: 64, columns: 64, stages: 6, step_cycles: 360, jobs_at_once: 1 };
 
 impl Shape {
     /// The bytes of one step's operands.
@@ -76,6 +85,19 @@ impl Shape {
     }
 }
 
+/// Lanes that share a cell's worth of a thin layer's `dW`. A warp then reads whole 32-byte sectors.
+pub const THIN_TEAM: u32 = 16;
+
+/// For a layer in `f32` or `f64` with no more outputs than a cell has `lanes`.
+pub const fn thin(product: Product, lanes: u32) -> Shape {
+    let (rows, columns, step_cycles) = match product {
+        FORWARD => (THREADS / 32, lanes, 240),
+        INPUT_GRAD => (THREADS / 32, 32 * lanes, 240),
+        _ => (lanes, THREADS / THIN_TEAM * lanes, 1800),
+    };
+    Shape { rows, columns, stages: 0, step_cycles, jobs_at_once: DIRECT.min_blocks }
+}
+
 /// The widths for which all layers run in one kernel.
 pub const NARROW_WIDTHS: [u32; 2] = [64, 128];
 
@@ -101,5 +123,5 @@ pub(crate) const fn narrow(width: u32, backward: bool) -> Bounds {
     Bounds::new(THREADS, narrow_blocks(width, backward), bytes)
 }
 
-/// For the passes that multiply nothing.
-pub(crate) const ELEMENTWISE: Bounds = Bounds::new(THREADS, 3, 0);
+/// For the kernels that have no tile in shared memory.
+pub(crate) const DIRECT: Bounds = Bounds::new(THREADS, 3, 0);

@@ -7,7 +7,7 @@ use fusedstep_kernels::rules::activation::Activation;
 
 use super::bind::Binder;
 use super::parameters::Parameters;
-use super::{Backward, Forward, Network, file, init};
+use super::{Backward, Forward, Network, file, init, passes};
 use crate::memory::Arena;
 use crate::{Error, Float, Result, Stream, TensorMut, TensorRef, Update, View, ViewMut, settings};
 
@@ -23,8 +23,8 @@ pub struct Mlp<T: Float> {
     params: Parameters<T>,
     /// [`OUTPUT`], [`RESERVED`] and [`WORKSPACE`], for the greatest batch.
     space: Arena,
-    /// Of the last forward pass.
-    batch: Option<usize>,
+    /// The batch of the last forward pass, and the address of its `x`.
+    last_forward: Option<(usize, u64)>,
     binder: Binder,
 }
 
@@ -33,7 +33,8 @@ const RESERVED: usize = 1;
 const WORKSPACE: usize = 2;
 
 impl<T: Float> Mlp<T> {
-    /// Allocates for batches of up to `max_batch` rows, and draws the parameters. Waits for `stream`.
+    /// Allocates for batches of up to `max_batch` rows, draws the parameters and compiles the
+    /// kernels. Waits for `stream`.
     ///
     /// As in Apex, they are normal about 0, with a variance of `2 / (outputs + inputs)` for weights
     /// and `1 / outputs` for biases. A seed gives the same numbers, rounded to `T`, on every
@@ -53,10 +54,12 @@ impl<T: Float> Mlp<T> {
         let space = lengths.into_iter().map(|len| (T::DTYPE, len));
         let space = Arena::zeroed_as(stream, "an MLP's activations", space)?;
 
+        passes::load_kernels(stream.device(), &network)?;
         let mut params = Parameters::zeroed(stream, &network)?;
         init::draw(stream, &mut params, seed)?;
         let (binder, names) = (Binder::new(&network), sequential_names(&network));
-        Self { network, max_batch, params, space, batch: None, binder }.with_layer_names(names)
+        Self { network, max_batch, params, space, last_forward: None, binder }
+            .with_layer_names(names)
     }
 
     /// Names the layers, for files, optimizers and errors.
@@ -111,7 +114,7 @@ impl<T: Float> Mlp<T> {
             reserved: TensorMut(space.tensor(RESERVED)),
         };
         binder.forward(stream, network, batch, tensors, params.layers())?;
-        self.batch = Some(batch);
+        self.last_forward = Some((batch, x.region.address));
         Ok(self.output())
     }
 
@@ -119,16 +122,18 @@ impl<T: Float> Mlp<T> {
     ///
     /// A graph's replay rewrites the elements, but cannot change how many this gives.
     pub fn output(&self) -> View<'_, T> {
-        output_of(&self.space, &self.network, self.batch.unwrap_or(0))
+        output_of(&self.space, &self.network, self.last_forward.map_or(0, |(batch, _)| batch))
             .expect("a forward pass has at most `max_batch` rows")
     }
 
     /// Queues the backward pass, which overwrites the gradients. `x` is that of the last forward
-    /// pass, and `dy` is the gradient of its output.
+    /// pass, and `dy` is the gradient of its output. Between the two passes, do not change `x` or
+    /// the parameters, or replay a graph that has another forward pass.
     ///
     /// # Errors
-    /// [`Error::BackwardBeforeForward`], and [`Error::LengthMismatch`] for another batch, besides
-    /// those for bad tensors. A captured forward pass counts, so replay it before an eager backward one.
+    /// [`Error::BackwardBeforeForward`], and [`Error::LengthMismatch`] or [`Error::InputChanged`] for
+    /// another `x`, besides those for bad tensors. A captured forward pass counts, so replay it
+    /// before an eager backward one.
     pub fn backward<'t>(
         &mut self,
         stream: &Stream,
@@ -156,12 +161,15 @@ impl<T: Float> Mlp<T> {
         dy: TensorRef<'_>,
         dx: Option<TensorMut<'_>>,
     ) -> Result<()> {
-        let batch = self.batch.ok_or(Error::BackwardBeforeForward)?;
+        let (batch, address) = self.last_forward.ok_or(Error::BackwardBeforeForward)?;
         let Self { network, params, space, binder, .. } = self;
         let expected = batch * network.widths()[0];
         if x.len() != expected {
             let tensor = format!("after a forward pass on a batch of {batch}, `x`");
             return Err(Error::LengthMismatch { tensor, found: x.len(), expected });
+        }
+        if batch != 0 && x.region.address != address {
+            return Err(Error::InputChanged);
         }
         let tensors = Backward {
             x,

@@ -1,8 +1,8 @@
 //! Chooses a product's kernel, and launches it.
 
 use fusedstep_kernels::abi::{
-    Epilogue, Format, HopperArgs, INPUT_GRAD, Matrix, Partials, Product, ProductArgs, Schedule,
-    TensorMap, transposed,
+    CELL_BYTES, Epilogue, FORWARD, Format, HopperArgs, INPUT_GRAD, Matrix, Partials, Product,
+    ProductArgs, Schedule, TensorMap, WEIGHT_GRAD, transposed,
 };
 use fusedstep_kernels::kernel::{Entry, Kernel};
 use fusedstep_kernels::list;
@@ -16,21 +16,30 @@ use super::space::Room;
 use crate::Result;
 use crate::backend::Abilities;
 
-/// A tile, and its kernel for each [`Product`].
-type Family<Args> = (Shape, [&'static Kernel<Args>; 3]);
+/// A tile and a kernel for each [`Product`].
+type Family<Args> = [(Shape, &'static Kernel<Args>); 3];
 
 macro_rules! family {
     ($shape:ident, $module:ident) => {
-        (
-            shapes::$shape,
-            [&list::$module::forward, &list::$module::input_grad, &list::$module::weight_grad],
-        )
+        family!([shapes::$shape; 3], $module)
+    };
+    ($shapes:expr, $module:ident) => {
+        [
+            ($shapes[0], &list::$module::forward),
+            ($shapes[1], &list::$module::input_grad),
+            ($shapes[2], &list::$module::weight_grad),
+        ]
     };
 }
 
-fn portable_family(format: Format, tf32: bool) -> Family<ProductArgs> {
-    match format {
-        Format::F32 if tf32 => family!(MMA, mma_tf32),
+/// The kernels that every GPU has for a layer with this many `outputs`.
+fn portable_family(network: &Network, outputs: u32) -> Family<ProductArgs> {
+    let lanes = CELL_BYTES / network.dtype().size() as u32;
+    let thin = [FORWARD, INPUT_GRAD, WEIGHT_GRAD].map(|product| shapes::thin(product, lanes));
+    match network.format {
+        Format::F32 if network.tf32 => family!(MMA, mma_tf32),
+        Format::F32 if outputs <= lanes => family!({ thin }, thin_f32),
+        Format::F64 if outputs <= lanes => family!({ thin }, thin_f64),
         Format::F32 => family!(SCALAR, scalar_f32),
         Format::F64 => family!(SCALAR, scalar_f64),
         Format::F16 => family!(MMA, mma_f16),
@@ -64,9 +73,10 @@ fn hopper_families(network: &Network, abilities: Abilities) -> &'static [Family<
 
 /// Every product's kernel that a network may come to use.
 pub fn kernels(network: &Network, abilities: Abilities) -> impl Iterator<Item = &'static Entry> {
-    let portable = portable_family(network.format, network.tf32).1.map(|kernel| &kernel.entry);
-    let hopper = hopper_families(network, abilities).iter().flat_map(|(_, kernels)| kernels);
-    hopper.map(|kernel| &kernel.entry).chain(portable)
+    let of_layer = |layer| portable_family(network, network.shape(layer)[0]);
+    let portable = (0..network.layers()).flat_map(of_layer).map(|(_, kernel)| &kernel.entry);
+    let hopper = hopper_families(network, abilities).iter().flatten();
+    hopper.map(|(_, kernel)| &kernel.entry).chain(portable)
 }
 
 /// The methods' conditions are those of [`Pass`].
@@ -97,25 +107,26 @@ impl Pass<'_> {
         // The copy engine needs aligned rows, and at least one.
         let suits_hopper = a.is_aligned() && b.is_aligned() && depth != 0;
         let hopper = if suits_hopper { hopper_families(self.network, abilities) } else { &[] };
-        let options = hopper.iter().map(|(shape, kernels)| (work.schedule(*shape), kernels));
+        let options = hopper
+            .iter()
+            .map(|family| family[usize::from(PRODUCT)])
+            .map(|(shape, kernel)| (work.schedule(shape), kernel));
         // SAFETY: the caller's conditions. A schedule is for its kernel's tile, and within `room`.
         // The results are live, so their tiles number far below 2³¹.
         unsafe {
             let schedule = match options.min_by_key(|((cycles, _), _)| *cycles) {
-                Some(((_, schedule), kernels)) => {
+                Some(((_, schedule), kernel)) => {
                     let blocks = schedule.jobs().min(abilities.multiprocessors);
                     let args = self.for_hopper::<PRODUCT>(args(schedule), is_independent)?;
-                    self.stream.launch(kernels[usize::from(PRODUCT)], blocks, args)?;
+                    self.stream.launch(kernel, blocks, args)?;
                     schedule
                 }
                 None => {
-                    let (shape, kernels) = portable_family(self.network.format, self.network.tf32);
+                    let outputs = if PRODUCT == FORWARD { b.rows } else { a.columns };
+                    let (shape, kernel) =
+                        portable_family(self.network, outputs)[usize::from(PRODUCT)];
                     let schedule = work.schedule(shape).1;
-                    self.stream.launch(
-                        kernels[usize::from(PRODUCT)],
-                        schedule.jobs(),
-                        args(schedule),
-                    )?;
+                    self.stream.launch(kernel, schedule.jobs(), args(schedule))?;
                     schedule
                 }
             };

@@ -26,7 +26,7 @@ impl Work {
         let tiles = [self.rows.div_ceil(shape.rows), self.columns.div_ceil(shape.columns)];
         let count = u64::from(tiles[0]) * u64::from(tiles[1]);
         let filling = |waves: u64| {
-            let parts = waves * u64::from(self.multiprocessors) / count;
+            let parts = waves * self.wave(shape) / count;
             let steps_per_part = self.steps.div_ceil(parts.clamp(1, self.max_parts.into()) as u32);
             let parts = self.steps.div_ceil(steps_per_part.max(1)).max(1);
             let schedule = Schedule { tiles, steps: self.steps, steps_per_part, parts };
@@ -37,10 +37,15 @@ impl Work {
             .fold(filling(0), |best, next| if next.0 < best.0 { next } else { best })
     }
 
+    /// The jobs that fill the GPU.
+    fn wave(self, shape: Shape) -> u64 {
+        u64::from(self.multiprocessors * shape.jobs_at_once)
+    }
+
     fn cycles(self, shape: Shape, Schedule { tiles, steps_per_part, parts, .. }: Schedule) -> u64 {
         let [down, across, parts, steps] =
             [tiles[0], tiles[1], parts, steps_per_part].map(u64::from);
-        let waves = (down * across * parts).div_ceil(self.multiprocessors.into());
+        let waves = (down * across * parts).div_ceil(self.wave(shape));
         // A job's start and end take about as long as two steps.
         let multiplying = waves * (steps + 2) * u64::from(shape.step_cycles);
         let summed = parts * u64::from(self.rows) * u64::from(self.columns);

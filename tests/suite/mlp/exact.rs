@@ -86,6 +86,15 @@ fn deep_and_skinny_layers() {
     check_each(&[(&[2056, 8, 2048], 3), (&[2051, 1], 2)], &FAMILIES);
 }
 
+/// In `f32` and `f64`, outputs that fit in 16 bytes have their own kernels.
+#[test]
+fn thin_layers_of_every_width() {
+    for outputs in 1..=5 {
+        let shapes = [(&[1100, outputs][..], 9), (&[7, 131, outputs], 1030), (&[2052, outputs], 2)];
+        check_each(&shapes, &[Precision::F32, Precision::F64]);
+    }
+}
+
 /// A block that takes one tile after another starts each at a different stage of its pipeline.
 #[test]
 fn more_tiles_than_multiprocessors() {

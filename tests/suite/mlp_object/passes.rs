@@ -125,6 +125,7 @@ fn bad_passes_are_refused_and_change_nothing() -> Outcome {
     let far_x = Buffer::<f32>::zeroed(&elsewhere, 3)?;
     assert_refused!(mlp.forward(&elsewhere, &far_x), WrongDevice, "one device");
     assert_refused!(mlp.backward(&stream, &floats(3), &floats(2)), LengthMismatch, "a batch of 2");
+    assert_refused!(mlp.backward(&stream, &floats(6), &dy), InputChanged, "`x`");
     assert_refused!(mlp.backward(&stream, &x, &floats(2)), LengthMismatch, "`dy`");
     let result = mlp.backward_with_input_grad(&stream, &x, &dy, &mut floats(5));
     assert_refused!(result, LengthMismatch, "`dx`");

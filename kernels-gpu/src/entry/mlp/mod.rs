@@ -8,3 +8,4 @@ pub mod narrow;
 pub mod output_grad;
 pub mod scalar;
 pub mod sum_parts;
+pub mod thin;

@@ -4,7 +4,7 @@
 //! `f32` a quarter of the block then covers the tile, so each quarter takes a slice of every step.
 
 use super::epilogue::{bias_of, finish_rows, store_bias_grad, sums_bias_grad};
-use crate::abi::{FORWARD, Product, ProductArgs, transposed};
+use crate::abi::{Product, ProductArgs, transposed};
 use crate::collective::matrix::cell::Cell;
 use crate::collective::matrix::column_sums::ColumnSums;
 use crate::collective::matrix::job::Job;
@@ -42,7 +42,7 @@ impl<const SIDE: usize> Side<SIDE> {
     }
 
     /// Shows `visit` the operand's `i`, `k` and value, for a cell's worth of `k` that starts
-    /// `k_by` on from `first_k`. All of them take `SIDE` `cells`.
+    /// `k_by` on from `first_k`.
     ///
     /// # Safety
     /// The tile is filled, and nothing is writing it.
@@ -51,10 +51,9 @@ impl<const SIDE: usize> Side<SIDE> {
         self,
         tile: &Tile<R>,
         [first_k, k_by]: [u32; 2],
-        cells: usize,
         mut visit: impl FnMut(usize, usize, R),
     ) {
-        for cell in 0..cells {
+        for cell in 0..SIDE {
             let (i, k) =
                 if self.transposed { (cell % 2 * Self::LANES, cell / 2) } else { (cell, 0) };
             let [first, by] = self.position(i);
@@ -66,31 +65,6 @@ impl<const SIDE: usize> Side<SIDE> {
                 let (i, k) = if self.transposed { (i + lane, k) } else { (i, lane) };
                 visit(i, k, values[lane]);
             }
-        }
-    }
-}
-
-/// Adds the products over `depth` values of `k` from `first_k` on, with the first `cells` of `B`.
-///
-/// # Safety
-/// As for [`Side::each`].
-#[inline(always)]
-unsafe fn multiply<R: Real, const SIDE: usize>(
-    sums: &mut [[R; SIDE]; SIDE],
-    [(rows, a), (columns, b)]: [(Side<SIDE>, &Tile<R>); 2],
-    [first_k, depth]: [u32; 2],
-    cells: usize,
-) {
-    for cell in 0..depth / Cell::<R>::LANES {
-        let (k, mut of_a) = ([first_k, cell * Cell::<R>::LANES], [[R::ZERO; SIDE]; SIDE]);
-        // SAFETY: the caller's conditions.
-        unsafe {
-            rows.each(a, k, SIDE, |m, k, value| of_a[m][k] = value);
-            columns.each(b, k, cells, |n, k, of_b| {
-                for m in 0..SIDE {
-                    sums[m][n] = of_a[m][k].mul_add(of_b, sums[m][n]);
-                }
-            });
         }
     }
 }
@@ -108,8 +82,6 @@ pub unsafe fn product<R: Real, const SIDE: usize, const PRODUCT: Product>(args: 
     let columns = Side::<SIDE> { rank: rank / 2 % along, transposed: transposed(PRODUCT)[1] };
     let (slice, slices) = (rank / (along * along), THREADS / (along * along));
     let depth = Tile::<R>::STEP / slices;
-    // Every column is then the first of some thread's.
-    let is_skinny = PRODUCT == FORWARD && epilogue.out.columns <= job.corner[1] + along;
     let mut sums = [[R::ZERO; SIDE]; SIDE];
     let share = EXTENT / (THREADS / WARP_SIZE);
     let mut bias_grad = ColumnSums::new(rank / WARP_SIZE * share, share);
@@ -119,10 +91,15 @@ pub unsafe fn product<R: Real, const SIDE: usize, const PRODUCT: Product>(args: 
     // own results, and after the barrier has the same cells in both passes over them.
     unsafe {
         each_step::<R, PRODUCT, { SCALAR.stages - 2 }>(args, SCALAR, &job, |a, b| {
-            if is_skinny {
-                multiply(&mut sums, [(rows, a), (columns, b)], [slice * depth, depth], 1);
-            } else {
-                multiply(&mut sums, [(rows, a), (columns, b)], [slice * depth, depth], SIDE);
+            for cell in 0..depth / Cell::<R>::LANES {
+                let k = [slice * depth, cell * Cell::<R>::LANES];
+                let mut of_a = [[R::ZERO; SIDE]; SIDE];
+                rows.each(a, k, |m, k, value| of_a[m][k] = value);
+                columns.each(b, k, |n, k, of_b| {
+                    for m in 0..SIDE {
+                        sums[m][n] = of_a[m][k].mul_add(of_b, sums[m][n]);
+                    }
+                });
             }
             if sums_bias_grad::<PRODUCT>(epilogue, &job) {
                 bias_grad.add(a);
