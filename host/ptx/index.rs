@@ -58,6 +58,8 @@
     ("split_tiles_f16", include_str!("split_tiles_f16.ptx")),
     ("split_tiles_f32", include_str!("split_tiles_f32.ptx")),
     ("split_tiles_f64", include_str!("split_tiles_f64.ptx")),
+    ("thin_f32", include_str!("thin_f32.ptx")),
+    ("thin_f64", include_str!("thin_f64.ptx")),
     ("whole_tiles_bf16", include_str!("whole_tiles_bf16.ptx")),
     ("whole_tiles_f16", include_str!("whole_tiles_f16.ptx")),
     ("whole_tiles_f32", include_str!("whole_tiles_f32.ptx")),

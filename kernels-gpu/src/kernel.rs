@@ -13,6 +13,8 @@ pub struct Bounds {
     pub shared_bytes: u32,
     /// For a multi-tensor kernel, how many blocks share one [`Chunk`](crate::abi::Chunk).
     pub blocks_per_chunk: u32,
+    /// Neighbouring blocks that run together, which only Hopper has. A launch has whole clusters.
+    pub cluster: u32,
     /// The GPUs that run it: the same for all of a module.
     pub target: Target,
 }
@@ -20,7 +22,14 @@ pub struct Bounds {
 impl Bounds {
     /// For a portable kernel.
     pub const fn new(threads: u32, min_blocks: u32, shared_bytes: u32) -> Self {
-        Self { threads, min_blocks, shared_bytes, blocks_per_chunk: 1, target: Target::Portable }
+        Self {
+            threads,
+            min_blocks,
+            shared_bytes,
+            blocks_per_chunk: 1,
+            cluster: 1,
+            target: Target::Portable,
+        }
     }
 }
 

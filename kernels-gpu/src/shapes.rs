@@ -26,37 +26,45 @@ pub struct Shape {
     pub step_cycles: u32,
     /// The jobs that it takes to keep a multiprocessor busy.
     pub jobs_at_once: u32,
+    /// Blocks in a job: 1, or 2 whose tiles lie one above the other, and so share the loads of `B`.
+    pub cluster: u32,
 }
 
 /// Without tensor cores. A small tile fills the GPU with a batch of 1,024, and a thread still has
 /// the 8 × 8 results that keep it from waiting on shared memory. Going forward, one block with all
 /// the registers is 6% faster than two that share them.
 pub const SCALAR: Shape =
-    Shape { rows: 64, columns: 64, stages: 4, step_cycles: 1400, jobs_at_once: 1 };
+    Shape { rows: 64, columns: 64, stages: 4, step_cycles: 1400, jobs_at_once: 1, cluster: 1 };
 
 /// With `mma.sync`. Three stages are 96 KiB, and sm_86 and sm_89 give a block 99.
 pub const MMA: Shape =
-    Shape { rows: 128, columns: 128, stages: 3, step_cycles: 1100, jobs_at_once: 1 };
+    Shape { rows: 128, columns: 128, stages: 3, step_cycles: 1100, jobs_at_once: 1, cluster: 1 };
 
 /// With `wgmma`, for large products: the most that registers hold, and so the fewest loads. A
 /// fourth stage would leave no room for the results, which leave while the next tile is computed.
+/// Pairs of blocks are 2% faster than single ones, on layers of 4,096 and on a batch of 32,768.
 pub const HOPPER_LARGE: Shape =
-    Shape { rows: 128, columns: 256, stages: 3, step_cycles: 1100, jobs_at_once: 1 };
+    Shape { rows: 128, columns: 256, stages: 3, step_cycles: 1100, jobs_at_once: 1, cluster: 2 };
 
 /// For products that would give large tiles to only part of the GPU.
 pub const HOPPER_MEDIUM: Shape =
-    Shape { rows: 128, columns: 128, stages: 6, step_cycles: 680, jobs_at_once: 1 };
+    Shape { rows: 128, columns: 128, stages: 6, step_cycles: 680, jobs_at_once: 1, cluster: 1 };
 
 /// For products that are mostly latency. Two blocks fit on a multiprocessor, so the next product
 /// starts up while this one runs.
 pub const HOPPER_SMALL: Shape =
-    Shape { rows: 64, columns: 128, stages: 4, step_cycles: 520, jobs_at_once: 1 };
+    Shape { rows: 64, columns: 128, stages: 4, step_cycles: 520, jobs_at_once: 1, cluster: 1 };
 
 /// Likewise, for the smallest.
 pub const HOPPER_TINY: Shape =
-    Shape { rows: 64, columns: 64, stages: 6, step_cycles: 360, jobs_at_once: 1 };
+    Shape { rows: 64, columns: 64, stages: 6, step_cycles: 360, jobs_at_once: 1, cluster: 1 };
 
 impl Shape {
+    /// The rows of a job.
+    pub const fn job_rows(self) -> u32 {
+        self.rows * self.cluster
+    }
+
     /// The bytes of one step's operands.
     pub const fn stage_bytes(self) -> u32 {
         (self.rows + self.columns) * STEP_BYTES
@@ -77,7 +85,11 @@ impl Shape {
     pub(crate) const fn hopper(self) -> Bounds {
         let warps = self.rows / 16;
         let bytes = self.hopper_barriers() + 8 * (2 * self.stages + warps);
-        Bounds { target: Target::Hopper, ..Bounds::new(32 * (warps + 1), 1, bytes) }
+        Bounds {
+            target: Target::Hopper,
+            cluster: self.cluster,
+            ..Bounds::new(32 * (warps + 1), 1, bytes)
+        }
     }
 
     pub(crate) const fn hopper_barriers(self) -> u32 {
@@ -95,7 +107,7 @@ pub const fn thin(product: Product, lanes: u32) -> Shape {
         INPUT_GRAD => (THREADS / 32, 32 * lanes, 240),
         _ => (lanes, THREADS / THIN_TEAM * lanes, 1800),
     };
-    Shape { rows, columns, stages: 0, step_cycles, jobs_at_once: DIRECT.min_blocks }
+    Shape { rows, columns, stages: 0, step_cycles, jobs_at_once: DIRECT.min_blocks, cluster: 1 }
 }
 
 /// The widths for which all layers run in one kernel.

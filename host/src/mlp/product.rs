@@ -110,13 +110,13 @@ impl Pass<'_> {
         let options = hopper
             .iter()
             .map(|family| family[usize::from(PRODUCT)])
-            .map(|(shape, kernel)| (work.schedule(shape), kernel));
+            .map(|(shape, kernel)| (work.schedule(shape), shape, kernel));
         // SAFETY: the caller's conditions. A schedule is for its kernel's tile, and within `room`.
         // The results are live, so their tiles number far below 2³¹.
         unsafe {
-            let schedule = match options.min_by_key(|((cycles, _), _)| *cycles) {
-                Some(((_, schedule), kernel)) => {
-                    let blocks = schedule.jobs().min(abilities.multiprocessors);
+            let schedule = match options.min_by_key(|((cycles, _), ..)| *cycles) {
+                Some(((_, schedule), shape, kernel)) => {
+                    let blocks = schedule.jobs().min(work.wave(shape) as u32) * shape.cluster;
                     let args = self.for_hopper::<PRODUCT>(args(schedule), is_independent)?;
                     self.stream.launch(kernel, blocks, args)?;
                     schedule

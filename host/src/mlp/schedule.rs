@@ -23,7 +23,7 @@ impl Work {
     ///
     /// It is either whole, or split so as to fill the GPU just once or twice.
     pub fn schedule(self, shape: Shape) -> (u64, Schedule) {
-        let tiles = [self.rows.div_ceil(shape.rows), self.columns.div_ceil(shape.columns)];
+        let tiles = [self.rows.div_ceil(shape.job_rows()), self.columns.div_ceil(shape.columns)];
         let count = u64::from(tiles[0]) * u64::from(tiles[1]);
         let filling = |waves: u64| {
             let parts = waves * self.wave(shape) / count;
@@ -38,8 +38,8 @@ impl Work {
     }
 
     /// The jobs that fill the GPU.
-    fn wave(self, shape: Shape) -> u64 {
-        u64::from(self.multiprocessors * shape.jobs_at_once)
+    pub fn wave(self, shape: Shape) -> u64 {
+        (self.multiprocessors * shape.jobs_at_once / shape.cluster).max(1).into()
     }
 
     fn cycles(self, shape: Shape, Schedule { tiles, steps_per_part, parts, .. }: Schedule) -> u64 {

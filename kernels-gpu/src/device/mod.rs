@@ -10,7 +10,7 @@
 //! | `counter` | counters through which blocks wait for earlier ones |
 //! | `copy` | asynchronous copies to shared memory |
 //! | `matrix` | a warp's matrix instructions |
-//! | `hopper` | the bulk copy engine, its barriers, and a warpgroup's products |
+//! | `hopper` | the bulk copy engine, its barriers, pairs of blocks, and a warpgroup's products |
 //! | `convert` | pairs of half-precision numbers, rounded to nearest even |
 //! | `math` | IEEE square root, fused multiply-add and the upper half of a product |
 

@@ -44,6 +44,9 @@ fn kernel(assembly: &str, entry: &Entry) -> Result<String> {
     };
     let mut text = format!("\n{opening}{parameters})\n");
     writeln!(text, ".maxntid {}\n.minnctapersm {}", entry.bounds.threads, entry.bounds.min_blocks)?;
+    if entry.bounds.cluster != 1 {
+        writeln!(text, ".reqnctapercluster {}", entry.bounds.cluster)?;
+    }
     check_upper_halves(body)?;
     let argument = format!("{}_param_0", entry.name);
     for line in body.lines() {

@@ -14,15 +14,20 @@ pub struct Job {
 }
 
 impl Job {
+    /// The share of block number `block`, were there one for each tile of each job.
     #[inline(always)]
-    pub fn new(schedule: &Schedule, shape: Shape, index: u32) -> Self {
+    pub fn new(schedule: &Schedule, shape: Shape, block: u32) -> Self {
+        let (index, member) = divide(block, shape.cluster);
         let [down, across] = schedule.tiles;
         let (part, in_part) = divide(index, down * across);
         let (band, in_band) = divide(in_part, down * BAND_TILES);
         let (row, column) = divide(in_band, BAND_TILES.min(across - band * BAND_TILES));
         let first_step = part * schedule.steps_per_part;
         Self {
-            corner: [row * shape.rows, (band * BAND_TILES + column) * shape.columns],
+            corner: [
+                row * shape.job_rows() + member * shape.rows,
+                (band * BAND_TILES + column) * shape.columns,
+            ],
             part,
             steps: first_step..schedule.steps.min(first_step + schedule.steps_per_part),
         }

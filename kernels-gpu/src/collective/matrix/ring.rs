@@ -1,13 +1,13 @@
 //! Hopper's stages, which one warp fills and the others multiply, each at its own pace.
 
-use crate::device::hopper::{is_leader, phase};
+use crate::device::hopper::{is_leader, pair, phase};
 use crate::device::warp;
 use crate::shapes::Shape;
 
 /// One warp's place in the ring. Each stage has a barrier that says it is full, and one that says
-/// it is free. Their phases end once a lap.
+/// it is free. Their phases end once a lap. In a cluster, a stage is free once it is in both blocks.
 ///
-/// For every unsafe method: the launch has [`Shape::hopper`]'s bounds, a block-wide barrier has
+/// For every unsafe method: the launch has [`Shape::hopper`]'s bounds, a barrier for the cluster has
 /// followed [`Self::init`], and all lanes of the warp make the call.
 #[derive(Clone, Copy)]
 pub struct Ring {
@@ -30,7 +30,7 @@ impl Ring {
     pub unsafe fn init(self, rank: u32) {
         let (stages, warps) = (self.shape.stages, self.shape.rows / 16);
         if rank < 2 * stages + warps {
-            let arrivals = if rank < stages { warps } else { 1 };
+            let arrivals = if rank < stages { warps * self.shape.cluster } else { 1 };
             // SAFETY: the caller's conditions.
             unsafe { phase::init(self.barrier(rank), arrivals) };
         }
@@ -89,7 +89,8 @@ impl Ring {
         unsafe {
             warp::sync_warp();
             if is_leader() {
-                phase::arrive(self.barrier(self.stage));
+                let free = self.barrier(self.stage);
+                if self.shape.cluster == 1 { phase::arrive(free) } else { pair::arrive(free) }
             }
         }
     }

@@ -153,6 +153,22 @@ pub mod bulk {
     }
 }
 
+/// Blocks run one after another, so each does for itself what its partner would do for it.
+pub mod pair {
+    use super::{bulk, phase};
+    pub use crate::device::emulated::thread::sync_threads as sync;
+
+    pub unsafe fn arrive(barrier: u32) {
+        // SAFETY: the conditions of `phase`.
+        (0..2).for_each(|_| unsafe { phase::arrive(barrier) });
+    }
+
+    pub unsafe fn load(offset: u32, map: u64, corner: [u32; 2], barrier: u32, _reader: u32) {
+        // SAFETY: the conditions of `bulk`.
+        unsafe { bulk::load(offset, map, corner, barrier) }
+    }
+}
+
 pub mod warpgroup {
     use core::array::from_fn;
 

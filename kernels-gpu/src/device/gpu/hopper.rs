@@ -166,6 +166,56 @@ pub mod bulk {
     }
 }
 
+/// What the two blocks of a cluster do together. The kernel's bounds must ask for pairs, both
+/// blocks make the same calls, and the conditions of [`phase`] and [`bulk`] hold in both.
+pub mod pair {
+    use core::arch::asm;
+
+    use crate::device::gpu::shared::address;
+    use crate::device::gpu::thread::block_idx_x;
+
+    /// A barrier for all threads of both blocks. One comes before any other call here, and one after.
+    #[inline(always)]
+    pub unsafe fn sync() {
+        // SAFETY: the module's conditions.
+        unsafe { asm!("barrier.cluster.arrive;", "barrier.cluster.wait;", options(nostack)) };
+    }
+
+    /// Arrives at `barrier` in both blocks.
+    #[inline(always)]
+    pub unsafe fn arrive(barrier: u32) {
+        // SAFETY: the module's conditions.
+        unsafe {
+            super::phase::arrive(barrier);
+            asm!(
+                "{{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, {}, {};",
+                "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }}",
+                in(reg32) address(barrier), in(reg32) 1 - block_idx_x() % 2,
+                options(nostack),
+            );
+        }
+    }
+
+    /// Like [`bulk::load`](super::bulk::load) of a box that both blocks want. Block `reader` of the
+    /// two reads it, once, for both.
+    #[inline(always)]
+    pub unsafe fn load(offset: u32, map: u64, [row, column]: [u32; 2], barrier: u32, reader: u32) {
+        if block_idx_x() % 2 != reader {
+            return;
+        }
+        // SAFETY: the module's conditions.
+        unsafe {
+            asm!(
+                "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
+                "[{}], [{}, {{{}, {}}}], [{}], {};",
+                in(reg32) address(offset), in(reg64) map, in(reg32) column, in(reg32) row,
+                in(reg32) address(barrier), in(reg16) 0b11_u16,
+                options(nostack),
+            );
+        }
+    }
+}
+
 /// Products by four warps together, from shared memory: `wgmma`. All 128 threads make each call.
 pub mod warpgroup {
     use core::arch::asm;

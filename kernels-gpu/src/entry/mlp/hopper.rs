@@ -13,7 +13,7 @@ use crate::collective::matrix::job::Job;
 use crate::collective::matrix::ring::Ring;
 use crate::collective::matrix::sums::{Bias, Sums};
 use crate::collective::matrix::tile::{Team, Tile, moved, swapped_if};
-use crate::device::hopper::{bulk, is_leader, overlap, phase, warpgroup};
+use crate::device::hopper::{bulk, is_leader, overlap, pair, phase, warpgroup};
 use crate::device::{PANEL_BYTES, WARP_SIZE, afresh, argument, thread, warp};
 use crate::rules::Stored;
 use crate::rules::activation::Activation;
@@ -39,7 +39,11 @@ pub unsafe fn product<T: Stored<Real = f32>, const PRODUCT: Product, const N: us
             bulk::prefetch_map(argument::address(args, offset_of!(HopperArgs, b)));
         }
         bulk::publish();
-        thread::sync_threads();
+        if shape.cluster == 1 {
+            thread::sync_threads()
+        } else {
+            pair::sync()
+        }
         if warp == shape.rows / WARP_ROWS {
             load::<PRODUCT>(args, shape, ring);
         } else {
@@ -49,6 +53,10 @@ pub unsafe fn product<T: Stored<Real = f32>, const PRODUCT: Product, const N: us
                 Multiplier::<T, PRODUCT, N> { args, shape, warp, ring, results, saved_parity: 0 };
             each_job(args, shape, |job| this.run(job));
             bulk::wait_for_stores();
+        }
+        // A block's barriers must outlive its partner's arrivals.
+        if shape.cluster != 1 {
+            pair::sync();
         }
     }
 }
@@ -66,7 +74,7 @@ fn each_job(args: &HopperArgs, shape: Shape, mut work: impl FnMut(&Job)) {
     loop {
         work(&job);
         index += thread::grid_dim_x();
-        if index >= args.schedule.jobs() {
+        if index >= args.schedule.jobs() * shape.cluster {
             // A later kernel that waits for this one counts on the earlier one's end too.
             return overlap::wait_for_earlier();
         }
@@ -89,7 +97,12 @@ unsafe fn load<const PRODUCT: Product>(args: &HopperArgs, shape: Shape, mut ring
                         let first = job.corner[which] + panel * PANEL - which as u32 * shape.rows;
                         let corner = swapped_if(transposed(PRODUCT)[which], [first, step * PANEL]);
                         let map = argument::address(args, maps[which]);
-                        bulk::load(ring.offset() + panel * PANEL_BYTES, map, corner, barrier);
+                        let offset = ring.offset() + panel * PANEL_BYTES;
+                        if which == 0 || shape.cluster == 1 {
+                            bulk::load(offset, map, corner, barrier);
+                        } else {
+                            pair::load(offset, map, corner, barrier, panel % 2);
+                        }
                     }
                 });
             }
