@@ -93,7 +93,8 @@ impl Consumer {
         for name in PUBLISHED {
             let folder = format!("{name}-{VERSION}");
             let archive = format!("target/package/{folder}.crate");
-            tools::run(Command::new("tar").args(["-xzf", &archive, "-C"]).arg(self.0.path()))?;
+            // With the archive's fixed times, cargo would take an earlier build as fresh.
+            tools::run(Command::new("tar").args(["-xzmf", &archive, "-C"]).arg(self.0.path()))?;
             for file in ["LICENSE-APACHE", "LICENSE-MIT"] {
                 ensure!(self.path(&folder).join(file).is_file(), "{archive} lacks {file}");
             }
