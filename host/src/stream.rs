@@ -95,9 +95,11 @@ impl Stream {
         Ok(Self { retained: Some(Mutex::default()), ..Self::new(device)? })
     }
 
-    /// The same stream, which queues nothing while its owner is capturing it.
-    #[cfg(feature = "cudarc")]
-    pub(crate) fn refusing_capture(self) -> Self {
+    /// The same stream, on which every call fails with [`Error::Capturing`] while its owner is
+    /// capturing it. A safe wrapper of [`from_raw`](Self::from_raw) needs this, because the owner's
+    /// graph would keep nothing alive.
+    #[must_use]
+    pub fn refusing_capture(self) -> Self {
         Self { refuses_capture: true, ..self }
     }
 

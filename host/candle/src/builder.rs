@@ -48,8 +48,7 @@ impl<A: Algorithm> OptimizerBuilder<A> {
         settings: A,
         vars: impl IntoIterator<Item = (impl Into<String>, Var)>,
     ) -> Self {
-        let mut vars: Vec<_> = vars.into_iter().map(|(name, var)| (name.into(), var)).collect();
-        vars.sort_by(|(a, _), (b, _)| String::cmp(a, b));
+        let Variables(vars) = Variables::sorted(vars);
         self.groups.push(Group { name: name.into(), settings, len: vars.len() });
         self.vars.0.extend(vars);
         self

@@ -57,6 +57,10 @@ pub enum Error {
     #[error("candle's stream is being captured in a graph; use the optimizer before or after")]
     Capturing,
 
+    /// A step with other gradients would leave the accumulated ones for a later step.
+    #[error("accumulated gradients are pending; `accumulate` these too, then `step_accumulated`")]
+    PendingSums,
+
     /// A checkpoint cannot tell unnamed variables apart, and a `VarMap` lists them in a different
     /// order in each run.
     #[error("a checkpoint needs the variables' names; use `Optimizer::builder` instead of `new`")]

@@ -43,11 +43,13 @@
 
 mod bridge;
 mod builder;
+mod distributed;
 mod error;
 mod optimizer;
 
 pub use bridge::open_device;
 pub use builder::{OptimizerBuilder, named_vars};
+pub use distributed::copy_from_first;
 pub use error::{Error, Result};
 pub use fusedstep;
 #[doc(no_inline)]

@@ -1,5 +1,7 @@
 //! The memory of storages on a GPU, with cudarc's event tracking honoured.
 
+use std::sync::Arc;
+
 use candle_core::Storage;
 use candle_core::cuda::cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
 use candle_core::cuda::cudarc::driver::{
@@ -59,7 +61,8 @@ fn for_writing<'a, T>(stream: &'a CudaStream, slice: &'a mut CudaSlice<T>) -> Cl
     Some((Memory { address, bytes }, event))
 }
 
-/// Safe code can put another GPU's slice in a storage.
+/// Safe code can put any slice in a storage. Two `CudaContext`s of one GPU are equal, but do not
+/// track each other's streams.
 fn usable_bytes<T>(stream: &CudaStream, slice: &CudaSlice<T>) -> Option<usize> {
-    (slice.context() == stream.context()).then(|| slice.num_bytes())
+    Arc::ptr_eq(slice.context(), stream.context()).then(|| slice.num_bytes())
 }

@@ -46,14 +46,15 @@ impl Bridge {
         let ours = open_device(device)?;
         let stream = match device {
             #[cfg(feature = "cuda")]
-            // SAFETY: `self.device` keeps the stream alive, and `cuda::with_memory` keeps our work
-            // out of any graph that is being captured.
+            // SAFETY: `self.device` keeps the stream alive, and each launch first checks that it is
+            // not being captured. Only a capture begun on another thread just after that check
+            // escapes, as it does from candle's own operations.
             Device::Cuda(gpu) => unsafe {
                 Stream::from_raw(&ours, gpu.cuda_stream().cu_stream().cast())
             },
             _ => Stream::new(&ours),
         }?;
-        Ok(Self { stream, device: device.clone() })
+        Ok(Self { stream: stream.refusing_capture(), device: device.clone() })
     }
 
     pub fn stream(&self) -> &Stream {
@@ -87,7 +88,9 @@ impl Bridge {
             let mut next = || memory.next().flatten();
             // SAFETY: each is the memory of that tensor's storage, which is on `device`. It stays
             // locked, for writing if it is written, until `work` has returned. By then the
-            // emulator has finished, and a GPU's work is queued ahead of any later release.
+            // emulator has finished, and a GPU's work is queued ahead of any later release. The
+            // exception is `Device::new_cuda`, where a drop on another thread frees on another
+            // stream. There we need what candle's own operations do: see `Optimizer::step`.
             let (written, read) = unsafe {
                 let written = written.iter().map(|loan| loan.view_mut(device, next()));
                 let written = written.collect::<Result<_>>()?;

@@ -66,7 +66,7 @@ impl<A: Algorithm> Optimizer<A> {
         &self.inner
     }
 
-    /// candle's stream, for fusedstep's calls.
+    /// candle's stream, for fusedstep's calls. They are refused while it is being captured.
     pub fn stream(&self) -> &Stream {
         self.bridge.stream()
     }
@@ -100,7 +100,10 @@ impl<A: Algorithm> Optimizer<A> {
     ///
     /// Call it after changing a half-precision variable in mid-run, with `Var::set` or
     /// `VarMap::load`, or the next step overwrites the change. There is no need before the first
-    /// step, or when you also [`load`](Self::load) the optimizer.
+    /// step.
+    ///
+    /// Do not call it after [`load`](Self::load), even if you load the variables later: it would
+    /// replace the restored master weights by their rounded values.
     pub fn reload_vars(&mut self) -> Result<()> {
         let Self { inner, vars, bridge, .. } = self;
         bridge.lend(&vars.loans(), &[], |params, _| inner.reload_params(bridge.stream(), params))
@@ -130,7 +133,8 @@ impl<A: Algorithm> Optimizer<A> {
     }
 
     /// Restores what [`save`](Self::save) wrote. With the variables restored too, before or after,
-    /// the optimizer continues bit for bit. See [`fusedstep::Optimizer::load`].
+    /// the optimizer continues bit for bit, so do not call [`reload_vars`](Self::reload_vars). See
+    /// [`fusedstep::Optimizer::load`].
     ///
     /// Gradients that were [accumulated](Self::accumulate) for the next step are dropped.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {

@@ -6,8 +6,8 @@ use fusedstep::ops::{Scale, ScaleTensors};
 use fusedstep::{Algorithm, GradAccumulator, TensorMut, TensorRef, Update};
 
 use super::Optimizer;
-use crate::Result;
 use crate::bridge::Loan;
+use crate::{Error, Result};
 
 /// The gradients accumulated since the last `step_accumulated`.
 pub struct Sums {
@@ -42,11 +42,24 @@ impl<A: Algorithm> Optimizer<A> {
     /// from a [scaled](Self::scale) loss.
     ///
     /// A variable with no gradient stays as it is, with its state and step count. The gradients
-    /// are unchanged, and may be dropped at once. Only one that is not contiguous is copied.
+    /// are unchanged, and this thread may drop them at once. Only one that is not contiguous is
+    /// copied.
+    ///
+    /// `Device::new_cuda` gives each thread a stream of its own, and nothing orders those. So, as
+    /// for candle's own operations, make, use and drop the gradients and variables on one thread,
+    /// or synchronize the device before handing them on. Otherwise the step may touch freed memory.
+    /// `Device::new_cuda_with_stream` has no such condition.
     ///
     /// With half-precision variables the first step waits for the device, to take their values as
     /// the master weights. No other does.
+    ///
+    /// # Errors
+    /// Also [`Error::PendingSums`], between [`accumulate`](Self::accumulate) and
+    /// [`step_accumulated`](Self::step_accumulated).
     pub fn step(&mut self, grads: &GradStore) -> Result<()> {
+        if self.sums.as_ref().is_some_and(|sums| sums.present.contains(&true)) {
+            return Err(Error::PendingSums);
+        }
         let grads = self.vars.dense_grads(grads)?;
         self.prepare_step()?;
         let Self { inner, vars, bridge, .. } = self;

@@ -11,6 +11,12 @@ use crate::{Error, Result};
 pub struct Variables(pub Vec<(String, Var)>);
 
 impl Variables {
+    pub fn sorted(vars: impl IntoIterator<Item = (impl Into<String>, Var)>) -> Self {
+        let mut vars: Vec<_> = vars.into_iter().map(|(name, var)| (name.into(), var)).collect();
+        vars.sort_by(|(a, _), (b, _)| String::cmp(a, b));
+        Self(vars)
+    }
+
     pub fn loans(&self) -> Vec<Loan<'_>> {
         self.0.iter().map(|(name, var)| Loan { role: "variable", name, tensor: var }).collect()
     }

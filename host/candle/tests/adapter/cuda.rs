@@ -2,10 +2,11 @@
 
 use std::sync::{Arc, PoisonError};
 
-use candle_core::cuda::cudarc::driver::CudaStream;
 use candle_core::cuda::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use candle_core::cuda::cudarc::driver::{CudaContext, CudaStream};
 use candle_core::op::BackpropOp;
 use candle_core::{CudaStorage, DType, Device, Storage, Tensor};
+use fusedstep::{LossScale, LossScaler};
 use fusedstep_candle::Error;
 
 use crate::support::*;
@@ -59,17 +60,34 @@ fn tensors_of_another_device_are_refused() -> Outcome {
 }
 
 #[test]
-fn a_step_is_refused_while_the_stream_is_captured() -> Outcome {
+fn a_slice_of_another_context_of_the_same_gpu_is_refused() -> Outcome {
+    let _shared = GPU.read().unwrap_or_else(PoisonError::into_inner);
+    let device = Device::new_cuda_with_stream(0)?;
+    let x = var(&[1.0], DType::F32, &device)?;
+    let slice = CudaContext::new(0)?.new_stream()?.clone_htod(&[1.0_f32])?;
+    let grad = Storage::Cuda(CudaStorage::wrap_cuda_slice(slice, device.as_cuda_device()?.clone()));
+    let foreign = grads([(&x, Tensor::from_storage(grad, 1, BackpropOp::none(), false))]);
+    assert_says(subtractor(&[&x])?.step(&foreign), &["gradient of `a`", "not stored as"]);
+    assert_eq!(values(&x)?, [1.0]);
+    Ok(())
+}
+
+#[test]
+fn all_work_is_refused_while_the_stream_is_captured() -> Outcome {
     let _alone = GPU.write().unwrap_or_else(PoisonError::into_inner);
     let device = Device::new_cuda_with_stream(0)?;
     let stream = device.as_cuda_device()?.cuda_stream();
     let x = var(&[1.0], DType::F32, &device)?;
     let (mut optimizer, one) = (subtractor(&[&x])?, grads([(&x, x.ones_like()?)]));
+    let mut scaler = LossScaler::new(optimizer.stream(), LossScale::dynamic())?;
 
     stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
     let outcome = optimizer.step(&one);
+    let direct = scaler.update(optimizer.stream());
     stream.end_capture(CUgraphInstantiate_flags(0))?;
     assert!(matches!(outcome, Err(Error::Capturing)), "{outcome:?}");
+    assert!(matches!(direct, Err(fusedstep::Error::Capturing { .. })), "{direct:?}");
+    scaler.update(optimizer.stream())?;
     optimizer.step(&one)?;
     assert_eq!(values(&x)?, [0.0]);
     Ok(())

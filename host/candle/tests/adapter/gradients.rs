@@ -1,7 +1,7 @@
 //! Gradients that are missing, strided, shared or accumulated.
 
 use candle_core::{DType, Tensor, Var};
-use fusedstep_candle::{Adam, Optimizer};
+use fusedstep_candle::{Adam, Error, Optimizer};
 
 use crate::support::*;
 
@@ -82,6 +82,45 @@ fn micro_batches_are_summed_in_f32_and_cleared_by_the_step() -> Outcome {
         optimizer.step_accumulated()?;
         assert_eq!(values(&x)?, [-129.5]);
         assert_eq!(optimizer.inner().step_counts(optimizer.stream())?, [2, 1]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_step_is_refused_while_sums_are_pending() -> Outcome {
+    on_each_device(|device| {
+        let (x, unused) = (var(&[0.0], DType::F32, device)?, var(&[0.0], DType::F32, device)?);
+        let (mut optimizer, one) = (subtractor(&[&x, &unused])?, grads([(&x, x.ones_like()?)]));
+        optimizer.accumulate(&one, 4.0)?;
+        assert!(matches!(optimizer.step(&one), Err(Error::PendingSums)));
+        assert!(matches!(optimizer.backward_step(&x.sum_all()?), Err(Error::PendingSums)));
+        assert_eq!(values(&x)?, [0.0]);
+
+        optimizer.step_accumulated()?;
+        optimizer.step(&one)?;
+        assert_eq!(values(&x)?, [-5.0]);
+        Ok(())
+    })
+}
+
+#[test]
+fn an_empty_variable_is_stepped_and_saved_with_the_others() -> Outcome {
+    on_each_device(|device| {
+        for dtype in [DType::F32, DType::BF16] {
+            let (empty, x) = (Var::zeros((0, 3), dtype, device)?, var(&[3.0], dtype, device)?);
+            let both = grads([(&empty, empty.zeros_like()?), (&x, x.ones_like()?)]);
+            subtractor(&[&empty])?.step(&both)?;
+
+            let (mut optimizer, file) =
+                (subtractor(&[&empty, &x])?, tempfile::NamedTempFile::new()?);
+            optimizer.step(&both)?;
+            optimizer.save(&file)?;
+            optimizer.load(&file)?;
+            optimizer.accumulate(&both, 1.0)?;
+            optimizer.step_accumulated()?;
+            assert!(optimizer.read_master("a")?.is_empty());
+            assert_eq!(values(&x)?, [1.0]);
+        }
         Ok(())
     })
 }

@@ -5,7 +5,7 @@ use std::thread;
 
 use candle_core::{DType, Device, Var};
 use fusedstep::distributed::{Communicator, InProcess};
-use fusedstep_candle::{Optimizer, Sgd};
+use fusedstep_candle::{Optimizer, Sgd, copy_from_first};
 
 use crate::support::*;
 
@@ -47,10 +47,15 @@ fn an_optimizer_can_be_built_on_one_thread_and_used_on_another() -> Outcome {
 }
 
 #[test]
-fn sharded_ranks_average_their_gradients() -> Outcome {
+fn sharded_ranks_start_from_the_first_and_average_their_gradients() -> Outcome {
     on_each_device(|device| {
         let train = |ranks: InProcess| -> Outcome<_> {
-            let (x, y) = (var(&[8.0], DType::BF16, device)?, var(&[8.0], DType::F32, device)?);
+            let start = [8.0 + ranks.rank() as f32];
+            let (x, y) = (var(&start, DType::BF16, device)?, var(&start, DType::F32, device)?);
+            let mut in_any_order = named([&x, &y]);
+            in_any_order.rotate_left(ranks.rank());
+            copy_from_first(device, &ranks, in_any_order)?;
+
             let slope = 1.0 + 2.0 * ranks.rank() as f64;
             let builder = Optimizer::builder(device).group("all", Sgd::new(1.0), named([&x, &y]));
             let mut optimizer = builder.build_with(|options| options.sharded(ranks))?;

@@ -99,18 +99,6 @@ fn an_optimizer_may_have_no_variables() -> Outcome {
 }
 
 #[test]
-fn a_variable_may_have_no_elements() -> Outcome {
-    on_each_device(|device| {
-        let (empty, x) =
-            (Var::zeros((0, 3), DType::F16, device)?, var(&[1.0], DType::F32, device)?);
-        let both = grads([(&empty, empty.zeros_like()?), (&x, x.ones_like()?)]);
-        subtractor(&[&empty, &x])?.step(&both)?;
-        assert_eq!(values(&x)?, [0.0]);
-        Ok(())
-    })
-}
-
-#[test]
 fn the_order_of_a_group_changes_nothing() -> Outcome {
     let map = VarMap::new();
     for name in ["b", "c", "a"] {
