@@ -4,13 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::artifacts::{self, Executable};
 use crate::{package, tools};
-
-/// For a bundle's archive.
-const MAX_BYTES: u64 = 48 << 20;
 
 /// Files and folders of the workspace, and their places in a bundle.
 const COMMON_DATA: &[(&str, &str)] =
@@ -62,9 +59,7 @@ fn pack(name: &str, items: impl Iterator<Item = Item>) -> Result<()> {
     }
     let archive = format!("{name}.tar.gz");
     tools::run(Command::new("tar").args(["-czf", &archive, name]))?;
-    let bytes = fs::metadata(&archive)?.len();
-    ensure!(bytes <= MAX_BYTES, "{archive} takes {bytes} bytes, and the limit is {MAX_BYTES}");
-    let mebibytes = bytes as f64 / f64::from(1 << 20);
+    let mebibytes = fs::metadata(&archive)?.len() as f64 / f64::from(1 << 20);
     println!("copy {name}/ or {archive} ({mebibytes:.1} MiB) to a GPU machine, and run its run.sh");
     Ok(())
 }

@@ -1,15 +1,15 @@
 //! `cargo xtask package`: packs the published crates, and uses them as a new user would.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::{artifacts, tools};
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+const DRIVER: &str = "libcuda.so.1";
 const ADAPTER: &str = "fusedstep-candle";
 const PUBLISHED: [&str; 3] = ["fusedstep-kernels", "fusedstep", ADAPTER];
 
@@ -36,7 +36,9 @@ pub fn check() -> Result<()> {
     let consumer = Consumer::new()?;
     consumer.depend_on_packages()?;
     tools::run(consumer.cargo().args(["run", "--quiet"]))?;
-    check_start_without_gpu(&consumer.build_with_only_a_driver()?)?;
+    for place in [DriverPlace::Lib64, DriverPlace::LoaderCache] {
+        check_start_without_gpu(&consumer.build_with_only_a_driver(place)?, place)?;
+    }
     consumer.depend_on_git()?;
     tools::run(consumer.cargo().args(["run", "--quiet"]))
 }
@@ -46,7 +48,7 @@ pub fn consumer_for_gpu() -> Result<PathBuf> {
     pack()?;
     let consumer = Consumer::new()?;
     consumer.depend_on_packages()?;
-    consumer.build_with_only_a_driver()
+    consumer.build_with_only_a_driver(DriverPlace::Lib64)
 }
 
 /// cargo's own check would build candle once more. The new program builds the other two archives.
@@ -54,6 +56,46 @@ fn pack() -> Result<()> {
     let mut cargo = tools::cargo();
     cargo.args(["package", "--quiet", "--allow-dirty", "--no-verify", "--target-dir=target"]);
     tools::run(cargo.args(PUBLISHED.map(|name| format!("--package={name}"))))
+}
+
+fn version(package: &str) -> Result<String> {
+    // The id ends in `#version` or `#name@version`.
+    let id = tools::output(tools::cargo().args(["pkgid", package]))?;
+    Ok(id.trim().rsplit_once(['#', '@']).context("cargo gave no version")?.1.into())
+}
+
+/// Where `host/build.rs` has to find the driver.
+#[derive(Clone, Copy)]
+enum DriverPlace {
+    Lib64,
+    /// As on Debian and WSL, whose `/usr/lib64` lacks it.
+    LoaderCache,
+}
+
+impl DriverPlace {
+    fn folder(self) -> PathBuf {
+        driver_root().join(match self {
+            Self::Lib64 => "lib64",
+            Self::LoaderCache => "loader-cache",
+        })
+    }
+
+    /// Puts the stub here alone, with an `ldconfig` that lists only the loader's folder. The root
+    /// is the same for both places, since a new `CUDA_LIBRARY_PATH` would rebuild `cust`.
+    fn install(self) -> Result<()> {
+        if driver_root().exists() {
+            fs::remove_dir_all(driver_root())?;
+        }
+        for folder in [Self::Lib64.folder(), self.folder(), driver_root().join("bin")] {
+            fs::create_dir_all(folder)?;
+        }
+        fs::copy(tools::driver_stub()?.join("lib64/libcuda.so"), self.folder().join(DRIVER))?;
+        let ldconfig = driver_root().join("bin/ldconfig");
+        let listed = Self::LoaderCache.folder().join(DRIVER);
+        let line = format!("\t{DRIVER} (libc6,x86-64) => {}", listed.display());
+        fs::write(&ldconfig, format!("#!/bin/sh\ncat <<'END'\n{line}\nEND\n"))?;
+        tools::run(Command::new("chmod").arg("+x").arg(ldconfig))
+    }
 }
 
 /// A new program, outside the workspace.
@@ -89,9 +131,9 @@ impl Consumer {
 
     /// The archives stand in for the registry.
     fn depend_on_packages(&self) -> Result<()> {
-        let mut source = format!("\"{VERSION}\"\n\n[patch.crates-io]\n");
+        let mut source = format!("\"{}\"\n\n[patch.crates-io]\n", version("fusedstep")?);
         for name in PUBLISHED {
-            let folder = format!("{name}-{VERSION}");
+            let folder = format!("{name}-{}", version(name)?);
             let archive = format!("target/package/{folder}.crate");
             // With the archive's fixed times, cargo would take an earlier build as fresh.
             tools::run(Command::new("tar").args(["-xzmf", &archive, "-C"]).arg(self.0.path()))?;
@@ -121,23 +163,24 @@ impl Consumer {
     }
 
     /// Links against the least that a driver installs: a `libcuda.so.1`, here the stub.
-    fn build_with_only_a_driver(&self) -> Result<PathBuf> {
-        let root = driver_root();
-        fs::create_dir_all(root.join("lib64"))?;
-        let stub = tools::driver_stub()?.join("lib64/libcuda.so");
-        fs::copy(stub, root.join("lib64/libcuda.so.1"))?;
-        let mut cargo = self.cargo();
+    fn build_with_only_a_driver(&self, place: DriverPlace) -> Result<PathBuf> {
+        place.install()?;
+        let (root, mut cargo) = (driver_root(), self.cargo());
+        let path = [root.join("bin")].into_iter().chain(tools::search_path());
+        cargo.env("PATH", env::join_paths(path)?);
         cargo.args(["build", "--quiet", "--features=cuda"]).env("CUDA_LIBRARY_PATH", root);
         Ok(artifacts::executables(&mut cargo)?.pop().context("cargo built no program")?.path)
     }
 }
 
-fn check_start_without_gpu(program: &Path) -> Result<()> {
-    let output =
-        Command::new(program).env("LD_LIBRARY_PATH", driver_root().join("lib64")).output()?;
+fn check_start_without_gpu(program: &Path, place: DriverPlace) -> Result<()> {
+    let output = Command::new(program).env("LD_LIBRARY_PATH", place.folder()).output()?;
     let message = String::from_utf8_lossy(&output.stderr);
     ensure!(message.contains("NoGpu"), "with the stub driver, the program said: {message}");
-    println!("with `cuda`, it links against a bare driver and reaches it");
+    println!(
+        "with `cuda`, it links against and reaches a bare driver in {}",
+        place.folder().display()
+    );
     Ok(())
 }
 

@@ -48,7 +48,7 @@ pub fn cargo_with_nvcc() -> Result<Command> {
     Ok(cargo)
 }
 
-fn search_path() -> Vec<PathBuf> {
+pub fn search_path() -> Vec<PathBuf> {
     env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect()
 }
 
