@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +13,9 @@ Run = Callable[[], object]
 WARM_UPS = 2
 BATCHES = 7
 RUNS_IN_BATCH = 5
+
+# Before timing matrix products, as in the Rust benchmark, so that the GPU's clock recovers.
+REST_SECONDS = 0.5
 
 
 def timed(run: Run) -> float:
@@ -30,12 +34,13 @@ def timed(run: Run) -> float:
     return statistics.median(samples)
 
 
-def timed_in_graph(run: Run, unroll: int) -> float:
+def timed_in_graph(run: Run, unroll: int, rest: float) -> float:
     """Likewise, from a graph of `unroll` runs, which spreads the cost of its launch."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(unroll):
             run()
+    time.sleep(rest)
     return timed(graph.replay) / unroll
 
 
@@ -61,7 +66,7 @@ class Recorder:
         row |= {"bytes": least_bytes, "flops": flops}
         try:
             row["eager"] = timed(run)
-            row["graph"] = timed_in_graph(run, unroll)
+            row["graph"] = timed_in_graph(run, unroll, REST_SECONDS if flops else 0)
         except Exception as error:  # One peer's failure is a result, and must not end the run.
             row["error"] = str(error)[:200]
         self.rows.append(row)

@@ -2,7 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::path::PathBuf;
-use std::ptr;
+use std::time::Duration;
+use std::{ptr, thread};
 
 use anyhow::{Result, ensure};
 use fusedstep::{Buffer, Graph, Stream};
@@ -13,6 +14,10 @@ use crate::data::Pool;
 const WARM_UPS: usize = 2;
 const BATCHES: usize = 7;
 const REPEATS: usize = 5;
+
+/// Matrix products reach the GPU's power limit, and the lower clock outlasts them. Without a rest,
+/// a time would depend on what ran before it.
+const REST: Duration = Duration::from_millis(500);
 
 unsafe extern "C" {
     fn cuStreamGetCtx(stream: *mut c_void, context: &mut *mut c_void) -> c_int;
@@ -108,6 +113,9 @@ impl<'a> Timer<'a> {
         let captured = Graph::capture(self.stream.device(), |stream| {
             (0..unroll).try_for_each(|_| run(stream))
         })?;
+        if flops != 0 {
+            thread::sleep(REST);
+        }
         let graph = self.microseconds(|| captured.launch(self.stream))? / unroll as f64;
         let rate = match flops {
             0 => format!("{:>6.1}%", 100.0 * bytes as f64 / graph / self.copy_rate),

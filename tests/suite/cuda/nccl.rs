@@ -4,7 +4,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::{iter, thread};
 
 use fusedstep::distributed::{Communicator, Nccl, NcclId};
-use fusedstep::{Buffer, Device, Result, Sgd, Stream};
+use fusedstep::{Buffer, Device, Result, Sgd, Stream, Update};
 
 use super::alone;
 use super::driver::{cuCtxGetCurrent, is_busy, made};
@@ -58,11 +58,13 @@ fn a_held_back_step_neither_waits_nor_allocates() -> Outcome {
         let (stream, ranks) = (stream(), lone_rank()?);
         let mut model =
             Model::ones(&stream, Sgd::new(0.25), &[4], |builder| builder.sharded(ranks));
-        let grads = [Some(Guarded::f32(&stream, &[1.0; 4]))];
+        let grad = Guarded::f32(&stream, &[1.0; 4]);
         model.step_with(&stream, 1.0);
+        // Borrowing a guarded tensor allocates.
+        let updates = [Update::new(&mut model.params[0], &grad)];
 
         let gate = Gate::close(&stream);
-        assert_eq!(host_allocations(|| model.step(&stream, &grads).unwrap()).count, 0);
+        assert_eq!(host_allocations(|| model.optimizer.step(&stream, updates).unwrap()).count, 0);
         assert!(is_busy(&stream), "the step waited for the device");
         drop(gate);
         assert_eq!(model.values(&stream), [0.5; 4]);
