@@ -7,7 +7,10 @@
 //!   waiting for the device.
 //! - The operations in [`ops`] are stateless, and the caller owns every buffer.
 //!
-//! Both run on a [`Device`]: a GPU, with the `cuda` feature, or an emulator of the same kernels.
+//! [`mlp`] and [`weight_norm`] have layers with their backward passes, and [`distributed`] spreads a
+//! step over several GPUs.
+//!
+//! All run on a [`Device`]: a GPU, with the `cuda` feature, or an emulator of the same kernels.
 //!
 //! ```
 //! use fusedstep::{Adam, Buffer, Device, LossScale, Optimizer, Stream, Update, f16};

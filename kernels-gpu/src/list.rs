@@ -326,22 +326,22 @@ kernels! {
         forward(NarrowArgs) = mlp::narrow::forward::<Bf16, 1, 16>, narrow(128, false);
         backward(NarrowArgs) = mlp::narrow::backward::<Bf16, 1, 16, 16>, narrow(128, true);
     }
-    /// The ends of an MLP's backward pass in `f32`.
+    /// An MLP's last `dZ`, and the sums of its split products, in `f32`.
     mlp_f32 {
         output_grad(OutputGradArgs) = mlp::output_grad::output_grad::<f32>, DIRECT;
         sum_parts(SumPartsArgs) = mlp::sum_parts::sum_parts::<f32>, DIRECT;
     }
-    /// The ends of an MLP's backward pass in `f64`.
+    /// An MLP's last `dZ`, and the sums of its split products, in `f64`.
     mlp_f64 {
         output_grad(OutputGradArgs) = mlp::output_grad::output_grad::<f64>, DIRECT;
         sum_parts(SumPartsArgs) = mlp::sum_parts::sum_parts::<f64>, DIRECT;
     }
-    /// The ends of an MLP's backward pass in `f16`.
+    /// An MLP's last `dZ`, and the sums of its split products, in `f16`.
     mlp_f16 {
         output_grad(OutputGradArgs) = mlp::output_grad::output_grad::<F16>, DIRECT;
         sum_parts(SumPartsArgs) = mlp::sum_parts::sum_parts::<F16>, DIRECT;
     }
-    /// The ends of an MLP's backward pass in `bf16`.
+    /// An MLP's last `dZ`, and the sums of its split products, in `bf16`.
     mlp_bf16 {
         output_grad(OutputGradArgs) = mlp::output_grad::output_grad::<Bf16>, DIRECT;
         sum_parts(SumPartsArgs) = mlp::sum_parts::sum_parts::<Bf16>, DIRECT;

@@ -42,7 +42,7 @@ pub const MMA: Shape =
 
 /// With `wgmma`, for large products: the most that registers hold, and so the fewest loads. A
 /// fourth stage would leave no room for the results, which leave while the next tile is computed.
-/// Pairs of blocks are 2% faster than single ones, on layers of 4,096 and on a batch of 32,768.
+/// A pair of blocks reads `B` once for two tiles.
 pub const HOPPER_LARGE: Shape =
     Shape { rows: 128, columns: 256, stages: 3, step_cycles: 1100, jobs_at_once: 1, cluster: 2 };
 

@@ -138,7 +138,8 @@ impl Network {
         self.bias
     }
 
-    /// The elements that a forward pass keeps for the backward one. It never falls as `batch` grows.
+    /// The elements that a forward pass needs: what it keeps for the backward one, and scratch. It
+    /// never falls as `batch` grows.
     ///
     /// # Errors
     /// [`Error::TooLarge`] for a batch above 2³⁰, or a length that no memory could hold.

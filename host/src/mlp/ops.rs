@@ -34,7 +34,8 @@ pub struct Forward<'a> {
     pub x: TensorRef<'a>,
     /// Receives the output: batch × the last width.
     pub y: TensorMut<'a>,
-    /// Receives the hidden activations, in a private layout: at least [`Network::reserved_len`].
+    /// Receives the hidden activations and scratch, in a private layout: at least
+    /// [`Network::reserved_len`].
     pub reserved: TensorMut<'a>,
 }
 

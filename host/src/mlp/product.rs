@@ -112,6 +112,7 @@ impl Pass<'_> {
             .map(|family| family[usize::from(PRODUCT)])
             .map(|(shape, kernel)| (work.schedule(shape), shape, kernel));
         // SAFETY: the caller's conditions. A schedule is for its kernel's tile, and within `room`.
+        // There are whole clusters, and no more than jobs.
         // The results are live, so their tiles number far below 2³¹.
         unsafe {
             let schedule = match options.min_by_key(|((cycles, _), ..)| *cycles) {

@@ -33,7 +33,8 @@ pub struct CrossEntropyTensors<'a> {
 ///
 /// It needs no [`Plan`](crate::Plan). A logit of −∞ masks its class. A label out of range, or a
 /// logit that is NaN or +∞, makes the loss and that row's gradient NaN, so an optimizer skips the
-/// step. That goes for PyTorch's −100 too: no label is ignored.
+/// step. That goes for PyTorch's −100 too: no label is ignored. A label whose class is masked gives
+/// an infinite loss but a finite gradient, as in PyTorch.
 ///
 /// ```
 /// use fusedstep::ops::{CrossEntropy, CrossEntropyTensors};

@@ -83,7 +83,7 @@ impl Partials {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Schedule {
-    /// Tiles down and across `C`.
+    /// Jobs down and across `C`. A job has a tile for each block of its cluster.
     pub tiles: [u32; 2],
     /// The steps that cover `k`, each of 128 bytes' worth of elements.
     pub steps: u32,
@@ -113,7 +113,8 @@ pub struct ProductArgs {
     pub schedule: Schedule,
 }
 
-/// A product on Hopper, whose blocks share out the jobs. `k` is not empty.
+/// A product on Hopper. It has from one cluster to one for each job, and they share out the jobs.
+/// `k` is not empty.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct HopperArgs {

@@ -89,7 +89,8 @@ unsafe fn load<const PRODUCT: Product>(args: &HopperArgs, shape: Shape, mut ring
     let maps = [offset_of!(HopperArgs, a), offset_of!(HopperArgs, b)];
     each_job(args, shape, |job| {
         for step in job.steps.clone() {
-            // SAFETY: the caller's conditions. The panels are the stage's, which is free.
+            // SAFETY: the caller's conditions. The panels are the stage's, which is free in every
+            // block of the cluster.
             unsafe {
                 ring.fill(|barrier| {
                     for panel in 0..(shape.rows + shape.columns) / PANEL {
