@@ -112,6 +112,26 @@ fn eight_bit_files_mean_what_the_docs_say() -> Outcome {
     Ok(())
 }
 
+/// These files must load for ever. Never regenerate them. Each is from one step on these gradients.
+#[test]
+fn files_of_version_1_load() -> Outcome {
+    let mut full = Run::ones(adam(), Full, 0, &[40]);
+    full.step_on(&(1..=40).map(f64::from).collect::<Vec<_>>());
+    let files: [&[u8]; 3] = [
+        include_bytes!("../../data/adam-remainder-v1.safetensors"),
+        include_bytes!("../../data/adam-bf16-moments-v1.safetensors"),
+        include_bytes!("../../data/adam-8bit-v1.safetensors"),
+    ];
+    for (format, bytes) in COMPACT.into_iter().zip(files) {
+        let mut run = Run::ones(adam(), format, 0, &[40]);
+        run.model.params[0].write(&run.stream, &full.model.values(&full.stream));
+        on_disk(bytes, |path| run.load(path))?;
+        run.decoded().assert_rounded_from(&full.decoded(), format, 1.0);
+        assert!(run.save() == bytes, "a change in what is written needs a new version");
+    }
+    Ok(())
+}
+
 #[test]
 fn a_load_that_cannot_convert_is_refused_and_changes_nothing() {
     let [mut saved, mut run] =
