@@ -1,6 +1,6 @@
 //! What an MLP computes, apart from any buffer or device.
 
-use fusedstep_kernels::abi::{Format, MAX_EXTENT};
+use fusedstep_kernels::abi::{CELL_BYTES, Format, MAX_EXTENT};
 use fusedstep_kernels::rules::activation;
 
 use super::space;
@@ -155,6 +155,11 @@ impl Network {
     /// A layer's outputs and inputs.
     pub(super) fn shape(&self, layer: usize) -> [u32; 2] {
         [self.widths[layer + 1] as u32, self.widths[layer] as u32]
+    }
+
+    /// The elements in a cell.
+    pub(super) fn lanes(&self) -> u32 {
+        CELL_BYTES / self.dtype.size() as u32
     }
 
     pub(super) fn activation_of(&self, layer: usize) -> activation::Activation {

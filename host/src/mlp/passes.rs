@@ -1,8 +1,8 @@
 //! The launches of a pass whose tensors have been checked.
 
 use fusedstep_kernels::abi::{
-    Addends, CELL_BYTES, Epilogue, FORWARD, Format, INPUT_GRAD, Matrix, OutputGradArgs, Partials,
-    Product, SumPartsArgs, WEIGHT_GRAD,
+    Addends, Epilogue, FORWARD, Format, INPUT_GRAD, Matrix, OutputGradArgs, Partials, Product,
+    SumPartsArgs, WEIGHT_GRAD,
 };
 use fusedstep_kernels::list;
 use fusedstep_kernels::rules::activation::Activation;
@@ -169,6 +169,6 @@ impl Pass<'_> {
     }
 
     fn cells_in(&self, columns: u32) -> u32 {
-        columns.div_ceil(CELL_BYTES / self.network.dtype().size() as u32)
+        columns.div_ceil(self.network.lanes())
     }
 }

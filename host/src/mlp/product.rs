@@ -1,8 +1,8 @@
 //! Chooses a product's kernel, and launches it.
 
 use fusedstep_kernels::abi::{
-    CELL_BYTES, Epilogue, FORWARD, Format, HopperArgs, INPUT_GRAD, Matrix, Partials, Product,
-    ProductArgs, Schedule, TensorMap, WEIGHT_GRAD, transposed,
+    Epilogue, FORWARD, Format, HopperArgs, INPUT_GRAD, Matrix, Partials, Product, ProductArgs,
+    Schedule, TensorMap, WEIGHT_GRAD, transposed,
 };
 use fusedstep_kernels::kernel::{Entry, Kernel};
 use fusedstep_kernels::list;
@@ -34,7 +34,7 @@ macro_rules! family {
 
 /// The kernels that every GPU has for a layer with this many `outputs`.
 fn portable_family(network: &Network, outputs: u32) -> Family<ProductArgs> {
-    let lanes = CELL_BYTES / network.dtype().size() as u32;
+    let lanes = network.lanes();
     let thin = [FORWARD, INPUT_GRAD, WEIGHT_GRAD].map(|product| shapes::thin(product, lanes));
     match network.format {
         Format::F32 if network.tf32 => family!(MMA, mma_tf32),

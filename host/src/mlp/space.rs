@@ -7,10 +7,10 @@ use fusedstep_kernels::shapes::narrow_rows;
 
 use super::Network;
 use super::narrow::narrow_width;
-use crate::{Error, Result};
+use crate::{Error, Result, memory};
 
 /// Matrices start this far apart, so that tiles cover whole cache lines.
-const LINE_BYTES: u64 = 128;
+const LINE_BYTES: u64 = memory::LINE_BYTES as u64;
 
 /// The most parts that a product is split into: a few for each multiprocessor.
 const MAX_PARTS: u32 = 384;
