@@ -42,6 +42,8 @@ mod device;
 pub mod distributed;
 mod error;
 mod graph;
+#[cfg(feature = "layers")]
+pub mod layers;
 mod loss_scale;
 mod loss_scaler;
 mod memory;

@@ -57,6 +57,10 @@ pub struct Grid {
 pub struct Entry {
     /// The PTX module that holds it. A module is compiled for the GPU on first use.
     pub module: &'static str,
+    /// That module's text. Each kernel refers to its own, so the linker drops the modules that a
+    /// program never uses.
+    #[cfg(feature = "ptx")]
+    pub ptx: &'static str,
     /// Its symbol in that module.
     pub name: &'static str,
     /// How to launch it.
@@ -76,16 +80,24 @@ pub struct Kernel<Args> {
 /// Declares modules of kernels, each as `name(Args) = function, bounds;`.
 ///
 /// For the GPU a line becomes the PTX entry `module_name`. For the host it becomes the typed
-/// [`Kernel`] `module::name`, which the emulator can call, and an element of `ALL`.
+/// [`Kernel`] `list::module::name`, which the emulator can call, and an element of `ENTRIES`.
 macro_rules! kernels {
     ($(
         $(#[$doc:meta])*
         $module:ident { $($name:ident($args:ty) = $body:expr, $bounds:expr;)+ }
-    )+) => {
-        $(
+    )*) => {
+        // `build-ptx --only` sets `some_modules`, and a flag named after each module that it wants.
+        #[allow(unexpected_cfgs)]
+        pub mod modules {$(
             $(#[$doc])*
+            #[cfg(any(not(some_modules), $module))]
             pub mod $module {
-                use super::*;
+                use super::super::*;
+
+                #[cfg(feature = "ptx")]
+                static PTX: &str = include_str!(concat!(
+                    env!("CARGO_MANIFEST_DIR"), "/ptx/", stringify!($module), ".ptx"
+                ));
                 $(
                     #[cfg(target_arch = "nvptx64")]
                     #[unsafe(export_name = concat!(stringify!($module), "_", stringify!($name)))]
@@ -101,6 +113,8 @@ macro_rules! kernels {
                     pub static $name: $crate::kernel::Kernel<$args> = $crate::kernel::Kernel {
                         entry: $crate::kernel::Entry {
                             module: stringify!($module),
+                            #[cfg(feature = "ptx")]
+                            ptx: PTX,
                             name: concat!(stringify!($module), "_", stringify!($name)),
                             bounds: $bounds,
                             // SAFETY: whoever launches a kernel vouches for its argument.
@@ -110,11 +124,10 @@ macro_rules! kernels {
                     };
                 )+
             }
-        )+
+        )*}
 
-        /// Every kernel.
         #[cfg(not(target_arch = "nvptx64"))]
-        pub static ALL: &[&$crate::kernel::Entry] = &[$($(&$module::$name.entry,)+)+];
+        pub static ENTRIES: &[&$crate::kernel::Entry] = &[$($(&modules::$module::$name.entry,)+)*];
     };
 }
 pub(crate) use kernels;

@@ -29,14 +29,17 @@ enum Chore {
         #[arg(long)]
         candle: bool,
     },
-    /// Compile the kernels to the PTX in host/ptx, and check it with ptxas if that is installed.
+    /// Compile the kernels to the PTX in kernels-gpu/ptx, and check it with ptxas if that is installed.
     BuildPtx {
         /// Write nothing, and fail if the committed PTX is stale.
         #[arg(long)]
         check: bool,
-        /// Fail if ptxas is missing.
+        /// Fail if ptxas is missing, and assemble for the consumer cards too, as CI does.
         #[arg(long)]
         require_ptxas: bool,
+        /// Build only the modules whose names start with one of these, which is much quicker.
+        #[arg(long, num_args = 1.., value_name = "PREFIX")]
+        only: Vec<String>,
     },
     /// Run clippy on the kernels as they are compiled for the GPU.
     ClippyPtx,
@@ -63,7 +66,7 @@ fn run() -> anyhow::Result<()> {
         Chore::Bench { arguments } => bench::run(&arguments, &caller),
         Chore::Bundle { candle: false } => bundle::library(),
         Chore::Bundle { candle: true } => bundle::candle(),
-        Chore::BuildPtx { check, require_ptxas } => ptx::build(check, require_ptxas),
+        Chore::BuildPtx { check, require_ptxas, only } => ptx::build(check, require_ptxas, &only),
         Chore::ClippyPtx => ptx::compile::clippy(),
         Chore::Conformance(options) => conformance::run(&caller, &options),
         Chore::Package => package::check(),

@@ -12,7 +12,7 @@
 //! | `matrix` | a warp's matrix instructions |
 //! | `hopper` | the bulk copy engine, its barriers, pairs of blocks, and a warpgroup's products |
 //! | `convert` | pairs of half-precision numbers, rounded to nearest even |
-//! | `math` | IEEE square root, fused multiply-add and the upper half of a product |
+//! | `math` | IEEE square root and fused multiply-add, the upper half of a product, and fast approximations |
 
 #[cfg(not(target_arch = "nvptx64"))]
 pub mod emulated;

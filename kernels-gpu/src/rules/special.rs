@@ -1,4 +1,5 @@
-//! Functions that a GPU has no library for. Both back ends give the same bits.
+//! Functions that a GPU has no library for. Both back ends give the same bits, except in the
+//! `fast_` ones.
 //!
 //! The `libm` crate branches on every range, and keeps values in local memory to raise flags.
 
@@ -6,6 +7,7 @@ use core::f64::consts::{LN_2, LOG2_E, SQRT_2};
 
 use super::Real;
 use crate::abi::Format;
+use crate::device::math;
 
 /// `eˣ`, to a few units in the last place. A NaN passes through.
 ///
@@ -40,6 +42,25 @@ pub fn exp<R: Real>(x: R) -> R {
     // In two factors, since 2ⁿ itself may be out of range.
     let half = nearest_integer(n, 0.5);
     series * power_of_two(half) * power_of_two(n - half)
+}
+
+/// `eˣ` in two instructions, where [`exp`] takes about twenty. Its relative error is about
+/// `(2 + |x|)·2⁻²³`, and the two back ends' last bits may differ. `f64` gets [`exp`].
+#[inline(always)]
+pub fn fast_exp<R: Real>(x: R) -> R {
+    match R::FORMAT {
+        Format::F64 => exp(x),
+        _ => R::from_f32(math::approximate_exp2(x.to_f32() * LOG2_E as f32)),
+    }
+}
+
+/// `1/x` in one instruction, within a unit in the last place. Otherwise as [`fast_exp`].
+#[inline(always)]
+pub fn fast_reciprocal<R: Real>(x: R) -> R {
+    match R::FORMAT {
+        Format::F64 => R::ONE / x,
+        _ => R::from_f32(math::approximate_reciprocal(x.to_f32())),
+    }
 }
 
 const RECIPROCAL_FACTORIALS: [f64; 14] = {

@@ -5,14 +5,15 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use fusedstep_kernels::kernel::Target;
-use fusedstep_kernels::list;
+use fusedstep_kernels::kernel::{Entry, Target};
 
 use crate::tools;
 
-/// The oldest supported GPU, and the one that the kernels are tuned on.
-fn architectures(target: Target) -> &'static [&'static str] {
+/// The oldest supported GPU and the one that the kernels are tuned on, and with `consumer_cards` also
+/// those whose registers ptxas allots differently.
+fn architectures(target: Target, consumer_cards: bool) -> &'static [&'static str] {
     match target {
+        Target::Portable if consumer_cards => &["sm_80", "sm_86", "sm_89", "sm_90", "sm_120"],
         Target::Portable => &["sm_80", "sm_90"],
         Target::Hopper => &["sm_90a"],
     }
@@ -29,7 +30,7 @@ struct Usage {
     local_bytes: u32,
 }
 
-pub fn check(folder: &Path, required: bool) -> Result<()> {
+pub fn check(folder: &Path, entries: &[&Entry], required: bool) -> Result<()> {
     let Some(ptxas) = tools::cuda_program("ptxas") else {
         ensure!(!required, MISSING);
         eprintln!("warning: {MISSING}");
@@ -37,8 +38,9 @@ pub fn check(folder: &Path, required: bool) -> Result<()> {
     };
     let mut offenders = Vec::new();
     println!("{:<36} registers", "kernel");
-    for entries in list::ALL.chunk_by(|a, b| a.module == b.module) {
-        let (module, architectures) = (entries[0].module, architectures(entries[0].bounds.target));
+    for entries in entries.chunk_by(|a, b| a.module == b.module) {
+        let (module, architectures) =
+            (entries[0].module, architectures(entries[0].bounds.target, required));
         let reports =
             architectures.iter().map(|architecture| assemble(&ptxas, folder, module, architecture));
         let usages = reports.collect::<Result<Vec<_>>>()?;

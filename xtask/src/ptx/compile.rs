@@ -1,5 +1,6 @@
 //! Compiles the kernels with rustc's own NVPTX back end. No other file knows how.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -27,6 +28,7 @@ fn cargo_for_gpu(subcommand: &str) -> Result<Command> {
         .args([
             subcommand,
             "--package=fusedstep-kernels",
+            "--features=layers",
             "--profile=ptx",
             "--target-dir=target/gpu",
         ])
@@ -38,14 +40,17 @@ fn cargo_for_gpu(subcommand: &str) -> Result<Command> {
     Ok(cargo)
 }
 
-/// The PTX of every kernel, as one module.
-pub fn assembly() -> Result<String> {
-    let messages = tools::output(cargo_for_gpu("rustc")?.args([
-        "--crate-type=staticlib",
-        "--message-format=json-render-diagnostics",
-        "--",
-        "--emit=asm",
-    ]))?;
+/// The PTX of the kernels in `some_modules`, or of every kernel if there are none, as one text.
+pub fn assembly(some_modules: &BTreeSet<&str>) -> Result<String> {
+    let mut cargo = cargo_for_gpu("rustc")?;
+    cargo.args(["--crate-type=staticlib", "--message-format=json-render-diagnostics"]);
+    cargo.args(["--", "--emit=asm"]);
+    if !some_modules.is_empty() {
+        // The `kernels!` macro reads these flags. What only the other modules use is then unused.
+        cargo.args(["-Aunused", "--cfg=some_modules"]);
+        cargo.args(some_modules.iter().map(|module| format!("--cfg={module}")));
+    }
+    let messages = tools::output(&mut cargo)?;
     let library = messages
         .lines()
         .filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok())

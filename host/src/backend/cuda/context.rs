@@ -18,9 +18,6 @@ use super::driver::{self, Handle, Status, call};
 use super::hopper::Hopper;
 use crate::{Error, Result};
 
-/// Each module's name and PTX.
-static PTX: &[(&str, &str)] = include!("../../../ptx/index.rs");
-
 /// CUDA 11.4 has every call that `cust` declares, and reads our PTX.
 const OLDEST_DRIVER: i32 = 11_040;
 const OLDEST_COMPUTE_MAJOR: i32 = 8;
@@ -124,7 +121,7 @@ impl Context {
             return Ok(function);
         }
         if !loaded.modules.contains_key(kernel.module) {
-            loaded.modules.insert(kernel.module, compile(kernel.module)?);
+            loaded.modules.insert(kernel.module, compile(kernel.ptx)?);
         }
         let function = loaded.modules[kernel.module].get_function(kernel.name);
         let function = function.map_err(from_cust("cuModuleGetFunction"))?.to_raw().cast();
@@ -147,8 +144,7 @@ impl Drop for Context {
     }
 }
 
-fn compile(module: &str) -> Result<Module> {
-    let ptx = PTX.iter().find(|(name, _)| *name == module).map_or("", |(_, ptx)| ptx);
+fn compile(ptx: &str) -> Result<Module> {
     let ptx = CString::new(ptx).unwrap_or_default();
     Module::from_ptx_cstr(&ptx, &[]).map_err(|error| {
         compiler_error(&ptx).unwrap_or_else(|| from_cust("cuModuleLoadDataEx")(error))

@@ -219,6 +219,21 @@ pub mod convert {
 }
 
 pub mod math {
+    /// The GPU's last bits may differ, here and in [`approximate_reciprocal`].
+    #[inline]
+    pub fn approximate_exp2(x: f32) -> f32 {
+        flush_to_zero(x.exp2())
+    }
+
+    #[inline]
+    pub fn approximate_reciprocal(x: f32) -> f32 {
+        flush_to_zero(1.0 / flush_to_zero(x))
+    }
+
+    fn flush_to_zero(x: f32) -> f32 {
+        if x.is_subnormal() { 0.0_f32.copysign(x) } else { x }
+    }
+
     #[inline]
     pub fn mul_hi(a: u32, b: u32) -> u32 {
         a.carrying_mul(b, 0).1

@@ -240,7 +240,14 @@ mod tests {
 
     fn run(thread: unsafe fn(*const ())) -> Result<(), Fault> {
         let bounds = Bounds::new(64, 1, 16);
-        let entry = Entry { module: "test", name: "test", bounds, thread };
+        let entry = Entry {
+            module: "test",
+            #[cfg(feature = "ptx")]
+            ptx: "",
+            name: "test",
+            bounds,
+            thread,
+        };
         let buffer = [0_u128; 2];
         // SAFETY: these kernels read at most the 32 bytes of `buffer`. The conditions that they
         // break on purpose are the ones that the emulator checks.

@@ -123,6 +123,34 @@ pub mod math {
         fmaf32 as fma_f32, fmaf64 as fma_f64, sqrtf32 as sqrt_f32, sqrtf64 as sqrt_f64,
     };
 
+    /// One instruction of the special function unit, on one `f32`.
+    macro_rules! approximate {
+        ($(#[$doc:meta])* $name:ident = $instruction:literal) => {
+            $(#[$doc])*
+            #[inline(always)]
+            pub fn $name(mut x: f32) -> f32 {
+                // SAFETY: only touches registers.
+                unsafe {
+                    core::arch::asm!(
+                        concat!($instruction, " {0}, {0};"),
+                        inout(reg32) x,
+                        options(pure, nomem, nostack),
+                    );
+                }
+                x
+            }
+        };
+    }
+
+    approximate! {
+        /// `2ˣ` within two units in the last place. A result below 2⁻¹²⁶ becomes 0.
+        approximate_exp2 = "ex2.approx.ftz.f32"
+    }
+    approximate! {
+        /// `1/x` within one unit in the last place. An `x` or a result below 2⁻¹²⁶ becomes 0.
+        approximate_reciprocal = "rcp.approx.ftz.f32"
+    }
+
     /// The upper half of `a·b`. Written with `u64` in a loop, ptxas 13.0 miscompiles it: it moves a
     /// later multiplication inside the shift.
     #[inline(always)]

@@ -1,0 +1,1 @@
+//! The layers of a transformer, each with its backward pass.

@@ -1,0 +1,5 @@
+//! The kernels of the transformer layers.
+
+use crate::kernel::kernels;
+
+kernels! {}

@@ -1,0 +1,34 @@
+//! The one list of kernels, with a file for each family. GPU entry points, the emulator's dispatch
+//! and the host's typed launches all come from it.
+
+/// Makes each family's modules of kernels members of this module, and lists them all.
+macro_rules! families {
+    ($($(#[$condition:meta])* $family:ident;)+) => {
+        $($(#[$condition])* pub use $family::modules::*;)+
+
+        /// Every kernel, for the PTX build. A program that called this would embed all the PTX.
+        #[cfg(not(target_arch = "nvptx64"))]
+        pub fn all() -> std::vec::Vec<&'static crate::kernel::Entry> {
+            [$($(#[$condition])* $family::ENTRIES,)+].concat()
+        }
+    };
+}
+
+mod cross_entropies;
+#[cfg(feature = "layers")]
+mod layers;
+mod matrices;
+mod optimizers;
+mod tensor_lists;
+mod weight_norms;
+
+families! {
+    cross_entropies;
+    #[cfg(feature = "layers")]
+    #[allow(unused_imports)]
+    layers;
+    matrices;
+    optimizers;
+    tensor_lists;
+    weight_norms;
+}
