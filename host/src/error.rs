@@ -54,6 +54,11 @@ pub enum Error {
     #[non_exhaustive]
     LengthMismatch { tensor: String, found: usize, expected: usize },
 
+    /// A tensor's length is not a multiple of the width of its rows.
+    #[error("{tensor} has {len} elements; pass a whole number of rows of {width}")]
+    #[non_exhaustive]
+    NotWholeRows { tensor: String, len: usize, width: usize },
+
     /// A list has the wrong number of tensors.
     #[error("the list has {found} tensors; pass all {expected}, in their original order")]
     #[non_exhaustive]

@@ -35,6 +35,7 @@
 mod accumulator;
 mod algorithm;
 mod backend;
+mod check;
 mod checkpoint;
 #[cfg(feature = "cudarc")]
 mod cudarc_stream;
@@ -42,6 +43,7 @@ mod device;
 pub mod distributed;
 mod error;
 mod graph;
+pub mod interop;
 #[cfg(feature = "layers")]
 pub mod layers;
 mod loss_scale;

@@ -2,18 +2,18 @@
 
 use std::cell::Cell;
 
-use fusedstep_kernels::abi::{Matrix, Ptr};
+use fusedstep_kernels::abi::{Matrix, Operand};
 
 use super::network::checked_batch;
 use super::passes::{Layer, Pass};
 use super::space::{Reserved, Workspace};
 use super::{Backward, Forward, Linear, Network};
-use crate::plan::{Access, Claims, Label, each_of};
+use crate::check::{Access, Checker, Footprint, Label, Len, each_of};
 use crate::{Error, Result, Stream, TensorMut, TensorRef};
 
 /// The host memory of a call. One that is kept makes later calls without allocating.
 pub struct Binder {
-    claims: Claims,
+    footprint: Footprint,
     layers: Vec<Layer>,
     /// What errors call the layers.
     pub names: Vec<String>,
@@ -36,7 +36,7 @@ impl Binder {
 
     pub fn new(network: &Network) -> Self {
         Self {
-            claims: Claims::with_capacity(2 * network.layers() + 4),
+            footprint: Footprint::with_capacity(2 * network.layers() + 4),
             layers: Vec::with_capacity(network.layers()),
             names: (0..network.layers()).map(|layer| format!("layer {layer}")).collect(),
         }
@@ -98,7 +98,7 @@ impl Binder {
         network: &'a Network,
         batch: usize,
     ) -> Result<Call<'a>> {
-        self.claims.clear();
+        self.footprint.clear();
         Ok(Call { binder: self, stream, network, batch: checked_batch(batch)? })
     }
 }
@@ -190,49 +190,44 @@ impl<'a> Call<'a> {
         [rows, columns]: [u32; 2],
         access: Access,
     ) -> Result<Matrix> {
-        let start = self.claim(label, tensor, rows as usize * columns as usize, access)?;
+        let len = Len::Exactly(rows as usize * columns as usize);
+        let address = self.check(label, tensor, len, access)?;
         let pitch = u64::from(columns) * self.network.dtype().size() as u64;
-        Ok(Matrix { address: start.address(), pitch, rows, columns })
+        Ok(Matrix { address, pitch, rows, columns })
     }
 
     /// The address of a tensor of which only the first `len` elements are used.
     fn at_least(
         &mut self,
         role: &'static str,
-        mut tensor: TensorRef<'_>,
-        len: usize,
-        access: Access,
-    ) -> Result<u64> {
-        tensor.region.len = tensor.len().min(len);
-        self.claim(Label { role, index: None }, tensor, len, access).map(Ptr::address)
-    }
-
-    fn claim(
-        &mut self,
-        label: Label,
         tensor: TensorRef<'_>,
         len: usize,
         access: Access,
-    ) -> Result<Ptr<u8>> {
-        let (found, expected) = (tensor.dtype(), self.network.dtype());
-        if found != expected {
-            let (tensor, expected) = (self.describe(label), expected.name());
-            return Err(Error::WrongType { tensor, found, expected });
-        }
-        if !tensor.contiguous {
-            return Err(Error::NotContiguous { tensor: self.describe(label) });
-        }
-        let Binder { claims, names, .. } = self.binder;
-        claims.claim(self.stream, (label, names), tensor.region, len, access)
+    ) -> Result<u64> {
+        self.check(role.into(), tensor, Len::AtLeast(len), access)
+    }
+
+    fn check(
+        &mut self,
+        label: Label,
+        tensor: TensorRef<'_>,
+        len: Len,
+        access: Access,
+    ) -> Result<u64> {
+        let Binder { footprint, names, .. } = self.binder;
+        let mut checker = Checker::new(self.stream, footprint, names);
+        checker
+            .tensor(label, tensor, self.network.dtype().into(), len, access)
+            .map(Operand::address)
     }
 
     fn describe(&self, label: Label) -> String {
-        label.describe(&self.binder.names).to_string()
+        label.describe(&self.binder.names)
     }
 
     fn finish(self) -> Result<Pass<'a>> {
-        let Self { binder: Binder { claims, layers, names }, stream, network, batch } = self;
-        claims.check_overlap(names)?;
+        let Self { binder: Binder { footprint, layers, names }, stream, network, batch } = self;
+        Checker::new(stream, footprint, names).finish()?;
         Ok(Pass { stream, network, batch, layers })
     }
 }

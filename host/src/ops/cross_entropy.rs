@@ -1,14 +1,10 @@
 //! A classifier's loss, and the start of its backward pass.
 
-use std::cell::RefCell;
-
-use fusedstep_kernels::abi::{
-    self, CrossEntropyArgs, Format, MAX_LOSS_EXTENT, MeanLossArgs, Operand, Ptr,
-};
+use fusedstep_kernels::abi::{CrossEntropyArgs, Format, MAX_LOSS_EXTENT, MeanLossArgs, Ptr};
 use fusedstep_kernels::list::{cross_entropy, cross_entropy_f64};
 
 use super::Scalar;
-use crate::plan::{Access, Claims};
+use crate::check::Checker;
 use crate::{DType, Error, Result, Stream, TensorMut, TensorRef, View, settings};
 
 /// The tensors of a [`CrossEntropy`]. Losses are `f32`, or `f64` if the logits are.
@@ -65,11 +61,6 @@ pub struct CrossEntropy<'a> {
     loss_scale: Scalar<'a>,
 }
 
-thread_local! {
-    /// Kept between calls, so that only a thread's first allocates.
-    static CLAIMS: RefCell<Claims> = RefCell::new(Claims::with_capacity(3));
-}
-
 impl<'a> CrossEntropy<'a> {
     /// For rows of 1 to 2³⁰ logits. Without a [`grad`](Self::grad), it only finds the losses.
     pub fn new(classes: usize) -> Self {
@@ -89,7 +80,7 @@ impl<'a> CrossEntropy<'a> {
 
     /// Queues the operation, for up to 2³⁰ rows.
     pub fn run(self, stream: &Stream, tensors: CrossEntropyTensors<'_>) -> Result<()> {
-        let (rows, mean) = CLAIMS.with_borrow_mut(|claims| self.bind(stream, claims, tensors))?;
+        let (rows, mean) = Checker::run(stream, |check| self.bind(check, tensors))?;
         let (rows_kernel, mean_kernel) = match rows.logits.format() {
             Format::F32 => (&cross_entropy::rows_f32, &cross_entropy::mean),
             Format::F16 => (&cross_entropy::rows_f16, &cross_entropy::mean),
@@ -105,8 +96,7 @@ impl<'a> CrossEntropy<'a> {
 
     fn bind(
         self,
-        stream: &Stream,
-        claims: &mut Claims,
+        check: &mut Checker<'_>,
         CrossEntropyTensors { logits, labels, row_losses, loss }: CrossEntropyTensors<'_>,
     ) -> Result<(CrossEntropyArgs, MeanLossArgs)> {
         let (classes, batch, limit) = (self.classes, labels.len(), MAX_LOSS_EXTENT as usize);
@@ -116,37 +106,14 @@ impl<'a> CrossEntropy<'a> {
             return Err(Error::TooLarge { what: "the batch", limit: limit as u64 });
         }
 
-        claims.clear();
-        let labels = claims.claim_alone(stream, "labels", labels.region, batch, Access::Read)?;
-        let loss_scale = match self.loss_scale {
-            Scalar::Host(scale) => abi::Scalar::Host(settings::positive("loss_scale", scale)?),
-            Scalar::Device(scale) => claims
-                .claim_alone(stream, "loss_scale", scale.region, 1, Access::Read)
-                .map(abi::Scalar::Device)?,
-        };
-        let mut claim = |role, tensor: TensorRef<'_>, (dtype, len): (DType, usize), access| {
-            let describe = || format!("`{role}`");
-            let found = tensor.dtype();
-            let format = found.format().filter(|_| found == dtype).ok_or_else(|| {
-                Error::WrongType { tensor: describe(), found, expected: dtype.name() }
-            })?;
-            if !tensor.contiguous {
-                return Err(Error::NotContiguous { tensor: describe() });
-            }
-            let start = claims.claim_alone(stream, role, tensor.region, len, access)?;
-            Ok(Operand::new(start, format))
-        };
-        let like_logits = (logits.dtype(), batch * classes);
-        let wide = if logits.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-        let logits = claim("logits", logits, like_logits, Access::Read)?;
-        let grad = self.grad.map(|grad| claim("grad", grad.0, like_logits, Access::Write));
-        let grad = grad.unwrap_or(Ok(Operand::ABSENT))?;
-        let [row_losses, loss] = [
-            claim("row_losses", row_losses.0, (wide, batch), Access::Write)?,
-            claim("loss", loss.0, (wide, 1), Access::Write)?,
-        ]
-        .map(|operand| Ptr::new(operand.address()));
-        claims.check_overlap(&[])?;
+        let labels = check.input("labels", labels, batch)?;
+        let loss_scale = self.loss_scale.check(check, "loss_scale", settings::positive)?;
+        let dtype = logits.dtype();
+        let wide = if dtype == DType::F64 { DType::F64 } else { DType::F32 };
+        let logits = check.read("logits", logits, dtype, batch * classes)?;
+        let grad = check.write("grad", self.grad, dtype, batch * classes)?;
+        let row_losses = Ptr::new(check.write("row_losses", row_losses, wide, batch)?.address());
+        let loss = Ptr::new(check.write("loss", loss, wide, 1)?.address());
 
         let (batch, classes) = (batch as u32, classes as u32);
         Ok((

@@ -2,6 +2,7 @@
 
 use fusedstep_kernels::abi;
 
+use crate::check::Checker;
 use crate::plan::Call;
 use crate::{Buffer, Result, View, ViewMut, settings};
 
@@ -16,17 +17,27 @@ pub enum Scalar<'a> {
 }
 
 impl Scalar<'_> {
-    /// Checks it, applying `check` to a host value.
+    /// Checks it. `in_range` tests a host value, as the functions of `settings` do.
+    pub(crate) fn check(
+        self,
+        check: &mut Checker<'_>,
+        name: &'static str,
+        in_range: fn(&str, f64) -> Result<f64>,
+    ) -> Result<abi::Scalar> {
+        match self {
+            Self::Host(value) => in_range(name, value).map(abi::Scalar::Host),
+            Self::Device(view) => check.input(name, view, 1).map(abi::Scalar::Device),
+        }
+    }
+
+    /// Like [`Self::check`], in a call on a plan.
     pub(crate) fn bind(
         self,
         call: &mut Call<'_>,
         name: &'static str,
-        check: fn(&str, f64) -> Result<f64>,
+        in_range: fn(&str, f64) -> Result<f64>,
     ) -> Result<abi::Scalar> {
-        match self {
-            Self::Host(value) => check(name, value).map(abi::Scalar::Host),
-            Self::Device(view) => call.input(name, view, 1).map(abi::Scalar::Device),
-        }
+        self.check(&mut call.checker(), name, in_range)
     }
 }
 

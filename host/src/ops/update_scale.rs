@@ -3,8 +3,7 @@
 use fusedstep_kernels::abi::{Flag, UpdateScaleArgs};
 use fusedstep_kernels::list;
 
-use crate::memory::Region;
-use crate::plan::{Access, Claims};
+use crate::check::Checker;
 use crate::{Error, LossScale, Result, Stream, View, ViewMut};
 
 /// Updates a loss scale in place, as a [`LossScaler`](crate::LossScaler) does its own.
@@ -45,22 +44,19 @@ impl<'a> UpdateScale<'a> {
         if policy.hysteresis > 1 && self.hysteresis_tracker.is_none() {
             return Err(Error::MissingTensor { tensor: "`hysteresis_tracker`".into() });
         }
-        let mut claims = Claims::default();
-        let mut claim = |role, region: Region<'_>, access| {
-            claims.claim_alone::<i32>(stream, role, region, 1, access)
-        };
-        let args = UpdateScaleArgs {
-            policy,
-            scale: claim("scale", self.scale.region(), Access::Write)?.cast(),
-            growth_tracker: claim("growth_tracker", self.growth_tracker.region(), Access::Write)?,
-            hysteresis_tracker: self
-                .hysteresis_tracker
-                .map(|tracker| claim("hysteresis_tracker", tracker.region(), Access::Write))
-                .transpose()?,
-            overflow: Flag(Some(claim("found_inf", found_inf.into().region, Access::Read)?)),
-        };
-        claims.check_overlap(&[])?;
-        // SAFETY: each address was claimed as one element of its type, and none overlap.
+        let args = Checker::run(stream, |check| {
+            Ok(UpdateScaleArgs {
+                policy,
+                scale: check.output("scale", self.scale, 1)?,
+                growth_tracker: check.output("growth_tracker", self.growth_tracker, 1)?,
+                hysteresis_tracker: self
+                    .hysteresis_tracker
+                    .map(|tracker| check.output("hysteresis_tracker", tracker, 1))
+                    .transpose()?,
+                overflow: Flag(Some(check.input("found_inf", found_inf.into(), 1)?)),
+            })
+        })?;
+        // SAFETY: each address was checked as one element of its type, and none overlap.
         unsafe { stream.launch(&list::control::update_scale, 1, args) }
     }
 }

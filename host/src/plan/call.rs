@@ -4,48 +4,10 @@ use fusedstep_kernels::abi::{Flag, Operand, Ptr};
 
 use super::layout::Layout;
 use super::table::Table;
-use super::{Access, Claims, Label, Launcher, Slot};
+use super::{Launcher, Slot};
+use crate::check::{Access, Checker, Footprint, Label, Types, each_of};
 use crate::stream::Sequencer;
-use crate::{DType, Element, Error, Result, Stream, TensorRef, View, ViewMut};
-
-/// The types that a tensor may have.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Types {
-    /// Those computed in `f32`.
-    UpToF32,
-    Only(DType),
-    /// `f64`, because the call's first tensor is.
-    F64,
-}
-
-impl Types {
-    /// For a call whose first tensor is `first`, in an operation that has an `f64` kernel.
-    pub fn following(first: DType) -> Self {
-        if first == DType::F64 { Self::F64 } else { Self::UpToF32 }
-    }
-
-    /// For state that must have the type that the call computes in.
-    pub fn exact(self) -> Self {
-        if self == Self::F64 { Self::F64 } else { Self::Only(DType::F32) }
-    }
-
-    #[inline]
-    fn admits(self, dtype: DType) -> bool {
-        match self {
-            Self::UpToF32 => dtype != DType::F64,
-            Self::Only(only) => dtype == only,
-            Self::F64 => dtype == DType::F64,
-        }
-    }
-
-    fn describe(self) -> &'static str {
-        match self {
-            Self::UpToF32 => "f32, f16 or bf16",
-            Self::Only(dtype) => dtype.name(),
-            Self::F64 => "f64, like the call's first tensor",
-        }
-    }
-}
+use crate::{Element, Result, Stream, TensorRef, View, ViewMut};
 
 /// A list of tensors whose lengths are fixed and whose addresses come with each call.
 pub struct Roster {
@@ -55,7 +17,7 @@ pub struct Roster {
     /// What errors call the object that holds it.
     owner: &'static str,
     table: Table,
-    claims: Claims,
+    footprint: Footprint,
     pub(super) sequencer: Sequencer,
 }
 
@@ -69,7 +31,7 @@ impl Roster {
     ) -> Result<Self> {
         Ok(Self {
             table: Table::new(stream, lengths.len(), scratch_bytes)?,
-            claims: Claims::with_capacity(lengths.len() * Slot::COUNT + 16),
+            footprint: Footprint::with_capacity(lengths.len() * Slot::COUNT + 16),
             sequencer: Sequencer::new(stream.device())?,
             lengths,
             names,
@@ -84,7 +46,7 @@ impl Roster {
     /// Starts a call. `layout` is whatever its launches need that follows from the lengths.
     pub fn call<'a, L>(&'a mut self, stream: &'a Stream, layout: &'a L) -> Result<Call<'a, L>> {
         self.check_device(stream)?;
-        self.claims.clear();
+        self.footprint.clear();
         Ok(Call { roster: self, layout, stream, index: 0 })
     }
 }
@@ -107,15 +69,21 @@ impl<L> Call<'_, L> {
         self.index
     }
 
+    /// The checker, for tensors that are not part of the list.
+    #[inline(always)]
+    pub fn checker(&mut self) -> Checker<'_> {
+        Checker::new(self.stream, &mut self.roster.footprint, &self.roster.names)
+    }
+
     /// What an error calls `role` of the current tensor.
     #[cold]
     pub fn describe(&self, role: &'static str) -> String {
-        Label { role, index: Some(self.index) }.describe(&self.roster.names).to_string()
+        Label::from((role, self.index)).describe(&self.roster.names)
     }
 
-    /// See [`Claims::distrust_borrows`](super::Claims::distrust_borrows).
+    /// See [`Footprint::distrust_borrows`].
     pub fn distrust_borrows(&mut self) {
-        self.roster.claims.distrust_borrows();
+        self.roster.footprint.distrust_borrows();
     }
 
     /// Calls `bind` for each item, of which there must be one for each tensor of the plan.
@@ -152,19 +120,8 @@ impl<L> Call<'_, L> {
         types: Types,
         access: Access,
     ) -> Result<Operand> {
-        let Some(format) = tensor.dtype().format().filter(|_| types.admits(tensor.dtype())) else {
-            let (found, expected) = (tensor.dtype(), types.describe());
-            return Err(Error::WrongType { tensor: self.describe(role), found, expected });
-        };
-        if !tensor.contiguous {
-            return Err(Error::NotContiguous { tensor: self.describe(role) });
-        }
-        let Roster { claims, names, .. } = &mut *self.roster;
-        let label = Label { role, index: Some(self.index) };
-        Ok(Operand::new(
-            claims.claim(self.stream, (label, names), tensor.region, len, access)?,
-            format,
-        ))
+        let label = (role, self.index).into();
+        self.checker().tensor(label, tensor, types, len.into(), access)
     }
 
     /// Puts an operand of the current tensor in the table.
@@ -203,7 +160,7 @@ impl<L> Call<'_, L> {
         self.check(role, tensor, types, Access::Write).map(|operand| self.set(slot, operand))
     }
 
-    /// Like [`Self::read`], for an input that `out` may be exactly: then `out`'s claim covers it.
+    /// Like [`Self::read`], for an input that `out` may be exactly: then the check of `out` covers it.
     pub fn read_or_alias(
         &mut self,
         slot: Slot,
@@ -227,7 +184,7 @@ impl<L> Call<'_, L> {
         view: View<'_, T>,
         len: usize,
     ) -> Result<Ptr<T>> {
-        self.roster.claims.claim_alone(self.stream, role, view.region, len, Access::Read)
+        self.checker().input(role, view, len)
     }
 
     /// Checks an output of `len` elements that is not part of the list.
@@ -237,7 +194,7 @@ impl<L> Call<'_, L> {
         view: ViewMut<'_, T>,
         len: usize,
     ) -> Result<Ptr<T>> {
-        self.roster.claims.claim_alone(self.stream, role, view.region(), len, Access::Write)
+        self.checker().output(role, view, len)
     }
 
     /// Checks a flag that the call may raise.
@@ -247,7 +204,7 @@ impl<L> Call<'_, L> {
 
     /// Fails if anything that is written overlaps anything else. [`Self::finish`] does this too.
     pub fn check_overlap(&mut self) -> Result<()> {
-        self.roster.claims.check_overlap(&self.roster.names)
+        self.checker().finish()
     }
 
     /// Checks for overlap, puts the table on the device, and has `launch` queue the kernels.
@@ -264,26 +221,5 @@ impl<L> Call<'_, L> {
             unsafe { table.upload(queue) }?;
             launch(&Launcher { stream, layout, table, binding: table.live() })
         })
-    }
-}
-
-/// Calls `bind` with each item and its index, and fails unless there are as many as `expected`.
-#[inline]
-pub fn each_of<T>(
-    items: impl IntoIterator<Item = T>,
-    expected: usize,
-    mut bind: impl FnMut(usize, T) -> Result<()>,
-) -> Result<()> {
-    let mut items = items.into_iter();
-    for index in 0..expected {
-        let Some(item) = items.next() else {
-            return Err(Error::CountMismatch { found: index, expected });
-        };
-        bind(index, item)?;
-    }
-    // Bounded, since the iterator may be endless.
-    match items.take(1 << 20).count() {
-        0 => Ok(()),
-        extra => Err(Error::CountMismatch { found: expected + extra, expected }),
     }
 }

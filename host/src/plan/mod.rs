@@ -1,19 +1,18 @@
 //! From a caller's tensors to a launch: the checks, the tables and the scratch.
 
 mod call;
-mod claims;
 mod launcher;
 mod layout;
 mod table;
 
 use std::fmt;
 
-pub(crate) use self::call::{Call, Roster, Types, each_of};
-pub(crate) use self::claims::{Access, Claims, Label};
+pub(crate) use self::call::{Call, Roster};
 pub(crate) use self::launcher::Launcher;
 use self::layout::Layout;
 pub(crate) use self::table::Slot;
 use crate::backend::Queue;
+pub(crate) use crate::check::{Access, Types};
 use crate::{Result, Stream};
 
 /// The tables and scratch for running [operations](crate::ops) on tensors of given lengths.
