@@ -1,12 +1,16 @@
-//! An MLP's activations, and their derivatives. A NaN passes through every one.
+//! Activation functions and their derivatives. A NaN passes through every one.
 //!
 //! ```text
-//! ReLU      y = max(z, 0)        dz = 0 where y ≤ 0, and dy elsewhere
-//! sigmoid   y = 1 / (1 + e⁻ᶻ)    dz = dy·y·(1 − y)
-//! GELU      y = z·Φ(z)           dz = dy·(Φ(z) + z·Φ′(z))
+//! ReLU        y = max(z, 0)               dz = 0 where y ≤ 0, and dy elsewhere
+//! sigmoid     y = σ(z) = 1 / (1 + e⁻ᶻ)    dz = dy·y·(1 − y)
+//! tanh        y = tanh z                  dz = dy·(1 − y²)
+//! GELU        y = z·Φ(z)                  dz = dy·(Φ(z) + z·Φ′(z))
+//! SiLU        y = z·σ(u), with u = z      dz = dy·(σ(u) + y·(1 − σ(u))·u′)
+//! tanh GELU   the same, with u = 2·√(2/π)·(z + 0.044715·z³)
 //! ```
 
 use super::Real;
+pub use super::special::tanh;
 use super::special::{Normal, exp, normal};
 
 /// Which one a layer has.
@@ -63,4 +67,70 @@ pub fn sigmoid_backward<R: Real>(dy: R, y: R) -> R {
 pub fn gelu<R: Real>(z: R) -> (R, R) {
     let Normal { cumulative, density } = normal(z);
     (z * cumulative, z.mul_add(density, cumulative))
+}
+
+/// `dz`.
+#[inline(always)]
+pub fn tanh_backward<R: Real>(dy: R, y: R) -> R {
+    dy * (-y).mul_add(y, R::ONE)
+}
+
+/// `y` and the slope `dy/dz`.
+#[inline(always)]
+pub fn silu<R: Real>(z: R) -> (R, R) {
+    times_sigmoid(z, z, R::ONE)
+}
+
+/// `y` and the slope `dy/dz` of GELU's tanh approximation, using `(1 + tanh(u/2))/2 = σ(u)`.
+#[inline(always)]
+pub fn gelu_tanh<R: Real>(z: R) -> (R, R) {
+    const LINEAR: f64 = 1.595_769_121_605_730_8;
+    const CUBIC: f64 = LINEAR * 0.044_715;
+    // σ(u) is exactly 0 or 1 long before this limit, and an infinite z² would make the slope 0·∞.
+    let limit = R::from_f64(1e4);
+    let square = if z * z > limit { limit } else { z * z };
+    let polynomial = |cubic| square.mul_add(R::from_f64(cubic), R::from_f64(LINEAR));
+    times_sigmoid(z, z * polynomial(CUBIC), polynomial(3.0 * CUBIC))
+}
+
+/// `z·σ(u)` and its slope, given `u` and its slope.
+#[inline(always)]
+fn times_sigmoid<R: Real>(z: R, u: R, u_slope: R) -> (R, R) {
+    let gate = sigmoid(u);
+    let y = z * gate;
+    (y, (y * (R::ONE - gate)).mul_add(u_slope, gate))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    type WithSlope<R> = fn(R) -> (R, R);
+    type Textbook<'a> = dyn Fn(f64) -> f64 + 'a;
+
+    #[test]
+    fn values_and_slopes_match_the_textbook_forms() {
+        let cubic = |z: f64| (2.0 / core::f64::consts::PI).sqrt() * (z + 0.044_715 * z * z * z);
+        let functions: [(WithSlope<f64>, &Textbook); 3] = [
+            (silu, &|z| z / (1.0 + (-z).exp())),
+            (gelu_tanh, &|z| z / 2.0 * (1.0 + cubic(z).tanh())),
+            (|z| (tanh(z), tanh_backward(1.0, tanh(z))), &f64::tanh),
+        ];
+        for (function, textbook) in functions {
+            for z in (-400..400).map(|step| f64::from(step) * 0.0313) {
+                let ((y, slope), h) = (function(z), 1e-5);
+                assert!((y - textbook(z)).abs() < 1e-14, "y at {z}");
+                let difference = (textbook(z + h) - textbook(z - h)) / (2.0 * h);
+                assert!((slope - difference).abs() < 1e-8, "the slope at {z}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_largest_inputs_have_finite_slopes() {
+        for function in [silu, gelu_tanh] as [WithSlope<f32>; 2] {
+            assert_eq!([f32::MIN, f32::MAX].map(function), [(0.0, 0.0), (f32::MAX, 1.0)]);
+            assert!(function(f32::NAN).0.is_nan() && function(f32::NAN).1.is_nan());
+        }
+    }
 }

@@ -10,38 +10,80 @@ use crate::abi::Format;
 use crate::device::math;
 
 /// `eˣ`, to a few units in the last place. A NaN passes through.
-///
-/// `eˣ = 2ⁿ·eʳ`, where `n` is the integer nearest `x / ln 2`, and a Taylor series gives `eʳ`.
 #[inline(always)]
 pub fn exp<R: Real>(x: R) -> R {
-    let number = R::from_f64;
     // Beyond `limit` the result is 0 or infinite.
-    let (fraction_bits, terms, limit) =
-        if R::FORMAT == Format::F64 { (52, 13, number(750.0)) } else { (23, 7, number(105.0)) };
+    let limit = R::from_f64(if R::FORMAT == Format::F64 { 750.0 } else { 105.0 });
     let x = if x > limit { limit } else { x };
     let x = if x < -limit { -limit } else { x };
-
-    // Adding this rounds to an integer, and leaves that in the last bits.
-    let shifter = number((3_u64 << (fraction_bits - 1)) as f64);
-    let nearest_integer = |x: R, factor: f64| x.mul_add(number(factor), shifter) - shifter;
-    let power_of_two = |n: R| {
-        R::from_word(((n + shifter).to_word() << fraction_bits).wrapping_add(R::ONE.to_word()))
-    };
-    let n = nearest_integer(x, LOG2_E);
-    let ln_2_lost_in_rounding = if R::FORMAT == Format::F64 {
-        2.319_046_813_846_299_6e-17
-    } else {
-        LN_2 - f64::from(LN_2 as f32)
-    };
-    let r = n.mul_add(number(-ln_2_lost_in_rounding), n.mul_add(number(-LN_2), x));
-
-    let mut series = R::ZERO;
-    for i in 0..terms + 1 {
-        series = series.mul_add(r, number(RECIPROCAL_FACTORIALS[terms - i]));
-    }
+    let Exponential { n, r, series } = Exponential::of(x);
+    let exp_r = series.mul_add(r, R::ONE);
     // In two factors, since 2ⁿ itself may be out of range.
     let half = nearest_integer(n, 0.5);
-    series * power_of_two(half) * power_of_two(n - half)
+    exp_r * power_of_two(half) * power_of_two(n - half)
+}
+
+/// `tanh x`, to a few units in the last place, even near 0. A NaN passes through.
+///
+/// `tanh |x| = m/(m + 2)`, where `m = e^(2·|x|) − 1` is formed without cancellation.
+#[inline(always)]
+pub fn tanh<R: Real>(x: R) -> R {
+    // From here on the result rounds to 1, even in `f64`.
+    let (limit, two) = (R::from_f64(20.0), R::from_f64(2.0));
+    let Exponential { n, r, series } =
+        Exponential::of(two * if x.abs() > limit { limit } else { x.abs() });
+    let m = power_of_two(n).mul_add(series * r, power_of_two(n) - R::ONE);
+    let magnitude = m / (m + two);
+    if x < R::ZERO { -magnitude } else { magnitude }
+}
+
+/// `eˣ = 2ⁿ·eʳ`, where `n` is the integer nearest `x / ln 2`.
+struct Exponential<R> {
+    n: R,
+    r: R,
+    /// `(eʳ − 1)/r`, from its Taylor series.
+    series: R,
+}
+
+impl<R: Real> Exponential<R> {
+    #[inline(always)]
+    fn of(x: R) -> Self {
+        let number = R::from_f64;
+        let (terms, ln_2_lost_in_rounding) = if R::FORMAT == Format::F64 {
+            (13, 2.319_046_813_846_299_6e-17)
+        } else {
+            (7, LN_2 - f64::from(LN_2 as f32))
+        };
+        let n = nearest_integer(x, LOG2_E);
+        let r = n.mul_add(number(-ln_2_lost_in_rounding), n.mul_add(number(-LN_2), x));
+        let mut series = R::ZERO;
+        for i in 0..terms {
+            series = series.mul_add(r, number(RECIPROCAL_FACTORIALS[terms - i]));
+        }
+        Self { n, r, series }
+    }
+}
+
+#[inline(always)]
+fn fraction_bits<R: Real>() -> u32 {
+    if R::FORMAT == Format::F64 { 52 } else { 23 }
+}
+
+/// Adding this to a small number rounds it to an integer, and leaves that in the sum's last bits.
+#[inline(always)]
+fn shifter<R: Real>() -> R {
+    R::from_f64((3_u64 << (fraction_bits::<R>() - 1)) as f64)
+}
+
+#[inline(always)]
+fn nearest_integer<R: Real>(x: R, factor: f64) -> R {
+    x.mul_add(R::from_f64(factor), shifter()) - shifter()
+}
+
+/// `2ⁿ`, for an integer `n` that makes it a normal number.
+#[inline(always)]
+fn power_of_two<R: Real>(n: R) -> R {
+    R::from_word(((n + shifter()).to_word() << fraction_bits::<R>()).wrapping_add(R::ONE.to_word()))
 }
 
 /// `eˣ` in two instructions, where [`exp`] takes about twenty. Its relative error is about
@@ -82,7 +124,8 @@ const RECIPROCAL_FACTORIALS: [f64; 14] = {
 #[inline(always)]
 pub fn ln<R: Real>(x: R) -> R {
     // Each term is at most a 34th of the one before.
-    let (fraction_bits, terms) = if R::FORMAT == Format::F64 { (52, 11) } else { (23, 5) };
+    let (fraction_bits, terms) =
+        (fraction_bits::<R>(), if R::FORMAT == Format::F64 { 11 } else { 5 });
     let lowest_m = R::from_f64(SQRT_2 / 2.0);
     let k = x.to_word().wrapping_sub(lowest_m.to_word()) as i64 >> fraction_bits;
     let m = R::from_word(x.to_word().wrapping_sub((k << fraction_bits) as u64));
@@ -160,6 +203,18 @@ mod tests {
         }
         assert_eq!([f32::NEG_INFINITY, 0.0, f32::INFINITY].map(exp), [0.0, 1.0, f32::INFINITY]);
         assert!(exp(f32::NAN).is_nan() && exp(f64::NAN).is_nan());
+    }
+
+    #[test]
+    fn tanh_keeps_its_relative_accuracy_down_to_zero() {
+        let tiny = (1..40).map(|power| 0.3_f64.powi(power));
+        for x in (-25_000..25_000).map(|step| f64::from(step) * 0.000_997).chain(tiny) {
+            assert!((tanh(x) - x.tanh()).abs() <= 7e-16 * x.tanh().abs(), "f64 at {x}");
+            let exact = f64::from(x as f32).tanh();
+            assert!((f64::from(tanh(x as f32)) - exact).abs() <= 3e-7 * exact.abs(), "f32 at {x}");
+        }
+        assert_eq!([f32::NEG_INFINITY, 0.0, f32::INFINITY].map(tanh), [-1.0, 0.0, 1.0]);
+        assert!(tanh(f32::NAN).is_nan() && tanh(f64::NAN).is_nan());
     }
 
     #[test]
