@@ -66,7 +66,7 @@ impl Arena {
         let Part { start, len, dtype } = self.parts[index];
         let address = self.bytes.address() + start as u64;
         let owner = Owner::Library(self.bytes.allocation());
-        TensorRef { region: Region { address, len, dtype, owner }, contiguous: true }
+        TensorRef::flat(Region { address, len, dtype, owner })
     }
 
     pub fn empty_view(&self) -> View<'_, f32> {

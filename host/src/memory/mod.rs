@@ -4,6 +4,7 @@ mod arena;
 mod array;
 mod buffer;
 mod element;
+mod shape;
 mod tensor;
 mod view;
 
@@ -11,6 +12,7 @@ pub(crate) use arena::{Arena, LINE_BYTES};
 pub(crate) use array::{Allocation, Array, host_vec};
 pub use buffer::Buffer;
 pub use element::{DType, Element, Float};
+pub(crate) use shape::Shape;
 pub use tensor::{MaybeTensor, MaybeTensorMut, TensorMut, TensorRef};
 pub(crate) use view::{Owner, Region};
 pub use view::{View, ViewMut};

@@ -1,17 +1,24 @@
 //! Views whose floating-point type is a value, so that one list can mix types.
 
-use super::{Buffer, DType, Float, Region, View, ViewMut};
+use super::{Buffer, DType, Float, Region, Shape, View, ViewMut};
 
 /// A tensor of any [`Float`] type, borrowed for reading. Buffers and views convert to it.
 ///
-/// Tensors are flat: elements are paired by their position in memory.
+/// Elements are paired by their position in memory, so most calls need no shape.
 #[derive(Clone, Copy, Debug)]
 pub struct TensorRef<'a> {
     pub(crate) region: Region<'a>,
     pub(crate) contiguous: bool,
+    pub(crate) shape: Shape,
 }
 
-impl TensorRef<'_> {
+impl<'a> TensorRef<'a> {
+    /// A dense tensor of unknown shape.
+    #[inline]
+    pub(crate) fn flat(region: Region<'a>) -> Self {
+        Self { region, contiguous: true, shape: Shape::UNKNOWN }
+    }
+
     /// The element type.
     pub fn dtype(&self) -> DType {
         self.region.dtype
@@ -27,11 +34,19 @@ impl TensorRef<'_> {
         self.len() == 0
     }
 
+    /// The sizes of its axes, if they were [stated](Self::with_layout).
+    pub fn shape(&self) -> Option<Vec<usize>> {
+        self.shape.sizes()
+    }
+
     /// States the shape and strides, in elements, that another library gives this memory.
     ///
     /// Unless they cover it densely in row-major order, a call that is given the tensor fails
     /// with [`Error::NotContiguous`](crate::Error::NotContiguous), naming it. The stride of an
     /// axis of size 1 does not matter.
+    ///
+    /// The tensor keeps the shape if that has at most six axes, of under 2³² elements each. An
+    /// [`Optimizer`](crate::Optimizer) records the shapes of its parameters.
     #[must_use]
     pub fn with_layout(self, shape: &[usize], strides: &[usize]) -> Self {
         let dense_len =
@@ -40,7 +55,19 @@ impl TensorRef<'_> {
             });
         let covers =
             if shape.contains(&0) { self.is_empty() } else { dense_len == Some(self.len()) };
-        Self { contiguous: covers && shape.len() == strides.len(), ..self }
+        Self {
+            contiguous: covers && shape.len() == strides.len(),
+            shape: Shape::new(shape),
+            ..self
+        }
+    }
+
+    /// States the shape of a dense, row-major tensor. This is [`with_layout`](Self::with_layout)
+    /// with the strides that follow from `shape`, which must have as many elements as the tensor.
+    #[must_use]
+    pub fn with_shape(self, shape: &[usize]) -> Self {
+        let len = shape.iter().fold(1_usize, |len, &size| len.saturating_mul(size));
+        Self { contiguous: self.contiguous && len == self.len(), shape: Shape::new(shape), ..self }
     }
 }
 
@@ -68,7 +95,7 @@ impl TensorMut<'_> {
 
 impl<'a, T: Float> From<View<'a, T>> for TensorRef<'a> {
     fn from(view: View<'a, T>) -> Self {
-        Self { region: view.region, contiguous: true }
+        Self::flat(view.region)
     }
 }
 
