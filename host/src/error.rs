@@ -235,4 +235,12 @@ pub enum CheckpointProblem {
     /// It was saved from something built differently.
     #[error("{0}; build as the run that saved it did")]
     Mismatch(String),
+    /// Its list of tensors would be too long for any reader of safetensors.
+    #[error(
+        "its header would have {bytes} bytes, and safetensors allows {limit}; use fewer parameters \
+         or shorter names"
+    )]
+    #[non_exhaustive]
+    #[allow(missing_docs)]
+    HeaderTooLarge { bytes: u64, limit: u64 },
 }

@@ -11,6 +11,7 @@ mod conformance;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod distributed;
+mod files;
 mod graph;
 mod huge;
 mod loss_scaler;

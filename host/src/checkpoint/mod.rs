@@ -3,6 +3,7 @@
 //! `docs/checkpoints.md` defines the format. Tensors are streamed, never held whole on the host.
 
 mod atomic;
+mod header;
 mod read;
 mod scaler;
 mod write;
@@ -13,6 +14,7 @@ use std::ops::Range;
 use safetensors::Dtype;
 
 pub use self::atomic::Replacement;
+pub use self::header::{TensorFile, encode_header};
 pub use self::read::Reader;
 pub use self::scaler::ScalerRecord;
 pub use self::write::save;

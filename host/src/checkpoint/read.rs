@@ -1,31 +1,23 @@
 //! Reads a checkpoint twice: once to check all of it, and once to restore it.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use crc32fast::Hasher;
-use safetensors::tensor::Metadata;
 use serde::de::DeserializeOwned;
 
 use super::{
     CHECKSUM_KEY, Contents, FORMAT_KEY, Item, PIECE_BYTES, RECORD_KEY, VERSION, VERSION_KEY,
 };
-use super::{Values, checksum_text, pieces};
+use super::{TensorFile, Values, checksum_text, pieces};
 use crate::CheckpointProblem::{self, Damaged, Foreign, Mismatch, Newer};
 use crate::{Error, Result, Stream, ViewMut};
-
-/// The limit of the safetensors format.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// An open file of the right format and version, whose checksum holds.
 pub struct Reader {
     path: PathBuf,
-    file: File,
-    metadata: Metadata,
-    data_start: u64,
+    file: TensorFile,
 }
 
 impl Reader {
@@ -37,31 +29,7 @@ impl Reader {
     }
 
     fn read_header(path: &Path, format: &'static str) -> Result<Self, CheckpointProblem> {
-        let mut file = File::open(path)?;
-        let file_len = file.metadata()?.len();
-        let truncated = || Damaged(format!("it ends after {file_len} bytes"));
-        // The header's length, and the brace that opens it.
-        let mut opening = [0; 9];
-        file.read_exact(&mut opening).map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => truncated(),
-            _ => error.into(),
-        })?;
-        let [header_len @ .., brace] = opening;
-        let header_len = u64::from_le_bytes(header_len);
-        if brace != b'{' || header_len > MAX_HEADER_BYTES {
-            return Err(Foreign(format));
-        }
-        let data_start = 8 + header_len;
-        if data_start > file_len {
-            return Err(truncated());
-        }
-        let mut header = vec![0; header_len as usize];
-        file.seek(SeekFrom::Start(8))?;
-        file.read_exact(&mut header)?;
-        let metadata: Metadata = serde_json::from_slice(&header)
-            .map_err(|error| Damaged(format!("its header: {error}")))?;
-
-        let reader = Self { path: path.into(), file, metadata, data_start };
+        let reader = Self { path: path.into(), file: TensorFile::open(path, format)? };
         if reader.entry(FORMAT_KEY) != format {
             return Err(Foreign(format));
         }
@@ -70,17 +38,13 @@ impl Reader {
             Ok(version) if version > VERSION => return Err(Newer(version)),
             _ => return Err(Damaged("it has no valid version".into())),
         }
-        let described = data_start.saturating_add(reader.metadata.data_len() as u64);
-        if described != file_len {
-            return Err(Damaged(format!(
-                "it has {file_len} bytes, and its header describes {described}"
-            )));
-        }
+        reader.file.check_len()?;
         Ok(reader)
     }
 
     fn entry(&self, key: &str) -> &str {
-        self.metadata
+        self.file
+            .metadata
             .metadata()
             .as_ref()
             .and_then(|entries| entries.get(key))
@@ -110,7 +74,7 @@ impl Reader {
     pub fn check(&self, contents: &Contents<'_>) -> Result<()> {
         let refuse = |what| Err(self.error(Mismatch(what)));
         for (name, item) in contents {
-            let Some(info) = self.metadata.info(name) else {
+            let Some(info) = self.file.metadata.info(name) else {
                 return refuse(format!("it lacks `{name}`"));
             };
             let [found, expected] =
@@ -123,7 +87,8 @@ impl Reader {
                 ));
             }
         }
-        match self.metadata.offset_keys().into_iter().find(|name| !contents.contains_key(name)) {
+        match self.file.metadata.offset_keys().into_iter().find(|name| !contents.contains_key(name))
+        {
             Some(name) => refuse(format!("it has an extra `{name}`")),
             None => Ok(()),
         }
@@ -137,7 +102,7 @@ impl Reader {
 
     /// A range of the bytes of a tensor that has passed [`Self::check`].
     pub fn bytes(&self, name: &str, range: Range<usize>) -> Result<Vec<u8>> {
-        let offset = self.metadata.info(name).map_or(0, |info| info.data_offsets.0);
+        let offset = self.file.metadata.info(name).map_or(0, |info| info.data_offsets.0);
         let mut bytes = vec![0; range.len()];
         self.read_at(offset + range.start, &mut bytes).map(|()| bytes)
     }
@@ -153,14 +118,12 @@ impl Reader {
     }
 
     fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let mut file = &self.file;
-        let outcome = file.seek(SeekFrom::Start(self.data_start + offset as u64));
-        outcome.and_then(|_| file.read_exact(bytes)).map_err(|error| self.error(error))
+        self.file.read_at(offset, bytes).map_err(|error| self.error(error))
     }
 
     /// Shows `visit` each piece of each tensor, with its offset there, and then checks the sum.
     fn scan(&mut self, mut visit: impl FnMut(&str, usize, &[u8]) -> Result<()>) -> Result<()> {
-        let mut tensors: Vec<_> = self.metadata.tensors().into_iter().collect();
+        let mut tensors: Vec<_> = self.file.metadata.tensors().into_iter().collect();
         tensors.sort_unstable_by(|(a, _), (b, _)| a.cmp(b));
         let mut buffer = vec![0; PIECE_BYTES];
         let mut hasher = Hasher::new();

@@ -8,8 +8,8 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Serialize;
 
 use super::{CHECKSUM_KEY, Contents, FORMAT_KEY, RECORD_KEY, VERSION, VERSION_KEY};
-use super::{Replacement, checksum_text, pieces};
-use crate::{Error, Result};
+use super::{Replacement, checksum_text, encode_header, pieces};
+use crate::{CheckpointProblem, Error, Result};
 
 /// `data` gives the bytes of [`all_pieces`](super::all_pieces).
 pub fn save(
@@ -24,7 +24,11 @@ pub fn save(
     let replacement = Replacement::begin(path).map_err(failed)?;
 
     let layout = Layout::of(contents);
-    let header = |checksum| layout.header(format, &record, checksum).map_err(failed);
+    let header = |checksum| {
+        layout
+            .header(format, &record, checksum)
+            .map_err(|problem| Error::Checkpoint { path: path.into(), problem })
+    };
     let data_start = header(0)?.len() as u64;
     let mut file = BufWriter::new(replacement.file());
     let mut hasher = Hasher::new();
@@ -74,7 +78,12 @@ impl Layout {
     }
 
     /// All that comes before the data.
-    fn header(&self, format: &str, record: &str, checksum: u32) -> io::Result<Vec<u8>> {
+    fn header(
+        &self,
+        format: &str,
+        record: &str,
+        checksum: u32,
+    ) -> Result<Vec<u8>, CheckpointProblem> {
         let entries = [
             (FORMAT_KEY, format.to_owned()),
             (VERSION_KEY, VERSION.to_string()),
@@ -84,11 +93,6 @@ impl Layout {
         let entries = entries.map(|(key, value)| (key.to_owned(), value)).into();
         let metadata =
             Metadata::new(Some(entries), self.tensors.clone()).map_err(io::Error::other)?;
-        // Sorted, so that the same state gives the same bytes.
-        let mut json = serde_json::to_value(metadata)?;
-        json.sort_all_objects();
-        let mut json = json.to_string().into_bytes();
-        json.resize(json.len().next_multiple_of(8), b' ');
-        Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
+        encode_header(&metadata)
     }
 }

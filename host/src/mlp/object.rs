@@ -6,6 +6,7 @@ use std::path::Path;
 use fusedstep_kernels::rules::activation::Activation;
 
 use super::bind::Binder;
+use super::file::OtherTensors;
 use super::parameters::Parameters;
 use super::{Backward, Forward, Network, file, init, passes};
 use crate::memory::Arena;
@@ -245,7 +246,8 @@ impl<T: Float> Mlp<T> {
 
     /// Saves the parameters as a safetensors file, in `torch.nn.Linear`'s layout. Waits for `stream`.
     ///
-    /// The file is replaced atomically: after a crash or a full disk, the old one is whole.
+    /// The file is replaced atomically: after a crash or a full disk, the old one is whole. The
+    /// values pass through a few megabytes of host memory.
     pub fn save(&self, stream: &Stream, path: impl AsRef<Path>) -> Result<()> {
         file::save(stream, path.as_ref(), &self.params)
     }
@@ -259,9 +261,18 @@ impl<T: Float> Mlp<T> {
     ///
     /// # Errors
     /// [`Error::Checkpoint`] for a truncated, foreign or mismatched file, or a value too large for
-    /// `T`. All of it is checked first, in host memory, so the parameters are then unchanged.
+    /// `T`. All of it is checked first, so the parameters are then unchanged.
     pub fn load(&mut self, stream: &Stream, path: impl AsRef<Path>) -> Result<()> {
-        file::load(stream, path.as_ref(), &mut self.params)
+        file::load(stream, path.as_ref(), &mut self.params, OtherTensors::Refuse)
+    }
+
+    /// Like [`load`](Self::load), for the file of a larger model. It reads only the layers that
+    /// [`with_layer_names`](Self::with_layer_names) named, and ignores the other tensors.
+    ///
+    /// # Errors
+    /// As for `load`. A bias of one of those layers is still refused if the network has no biases.
+    pub fn load_from_model(&mut self, stream: &Stream, path: impl AsRef<Path>) -> Result<()> {
+        file::load(stream, path.as_ref(), &mut self.params, OtherTensors::Ignore)
     }
 }
 

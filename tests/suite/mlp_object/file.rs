@@ -160,6 +160,48 @@ fn a_bad_file_is_refused_before_anything_is_written() {
 }
 
 #[test]
+fn named_layers_load_from_a_larger_models_file() -> Outcome {
+    let (stream, file) = (stream(), tempfile::NamedTempFile::new().unwrap());
+    let names = ["mlp.up.weight", "mlp.up.bias", "mlp.down.weight", "mlp.down.bias"];
+    let renamed =
+        sequential().into_iter().zip(names).map(|(old, name)| (name, old.1, old.2, old.3));
+    let others = [
+        tensor::<f64>("embed.weight", Dtype::F64, &[3], &[1e300; 3]),
+        tensor::<i32>("position_ids", Dtype::I32, &[2], &[0.0, 1.0]),
+    ];
+    fs::write(&file, serialize(&renamed.chain(others).collect::<Vec<_>>())).unwrap();
+
+    let mut mlp = small::<f16>(&stream, WIDTHS, 1).with_layer_names(["mlp.up", "mlp.down"])?;
+    refusal(mlp.load(&stream, &file), &["an extra `embed.weight`", "`load_from_model`"]);
+    mlp.load_from_model(&stream, &file)?;
+    let x = Buffer::from_slice(&stream, &[1.0, 0.0, 2.0].map(f16::from_f32))?;
+    assert_eq!(read(&stream, [mlp.forward(&stream, &x)?]), [13.75]);
+
+    let mut misnamed = mlp.with_layer_names(["mlp.up", "mlp.out"])?;
+    refusal(misnamed.load_from_model(&stream, &file), &["lacks `mlp.out.weight`"]);
+    let unbiased = Mlp::<f16>::new(&stream, Network::new(WIDTHS, DType::F16)?.bias(false), 1, 0)?;
+    let mut unbiased = unbiased.with_layer_names(["mlp.up", "mlp.down"])?;
+    refusal(unbiased.load_from_model(&stream, &file), &["an extra `mlp.down.bias`"]);
+    Ok(())
+}
+
+#[test]
+fn parameters_pass_through_little_host_memory() -> Outcome {
+    const BYTES: usize = 1025 * 2048 * 4;
+    let (stream, file) = (stream(), tempfile::NamedTempFile::new().unwrap());
+    let [saved, mut loaded] = [1, 2].map(|seed| small::<f32>(&stream, &[1025, 2048], seed));
+    let saving = host_allocations(|| saved.save(&stream, &file).unwrap());
+    let loading = host_allocations(|| loaded.load(&stream, &file).unwrap());
+    for peak in [saving.peak_bytes, loading.peak_bytes] {
+        assert!((1..BYTES / 3).contains(&peak), "{peak} bytes for {BYTES} of parameters");
+    }
+    for ((_, saved), (_, loaded)) in saved.params().zip(loaded.params()) {
+        assert!(saved.to_vec(&stream)? == loaded.to_vec(&stream)?);
+    }
+    Ok(())
+}
+
+#[test]
 fn bad_paths_and_captures_are_refused() {
     let (stream, folder) = (stream(), tempfile::tempdir().unwrap());
     let mut mlp = small::<f32>(&stream, WIDTHS, 1);
