@@ -4,12 +4,13 @@ use std::cell::RefCell;
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
 use cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DriverError, SyncOnDrop,
 };
 
-use crate::memory::{Owner, Region};
 use crate::{Device, Element, Error, Result, Stream, View, ViewMut};
 
 /// A stream of [cudarc](https://docs.rs/cudarc), on which its slices can be our views. It
@@ -36,11 +37,14 @@ use crate::{Device, Element, Error, Result, Stream, View, ViewMut};
 ///
 /// While cudarc is capturing the stream, every call on it fails with [`Error::Capturing`], because
 /// that graph would keep nothing alive. [`Stream::from_raw`] allows it.
+///
+/// If it has borrowed a slice that another stream allocated, dropping it waits for the stream.
 #[derive(Debug)]
 pub struct CudarcStream {
     /// First, so that it is dropped before what it borrows.
     ours: Stream,
     theirs: Arc<CudaStream>,
+    borrowed_from_other_streams: AtomicBool,
 }
 
 impl CudarcStream {
@@ -62,25 +66,28 @@ impl CudarcStream {
         // captured. Only a capture begun on another thread just after that check escapes, as it
         // does from all of cudarc's own safe calls.
         let ours = unsafe { Stream::from_raw(device, stream.cu_stream().cast()) }?;
-        Ok(Self { ours: ours.refusing_capture(), theirs: stream })
+        Ok(Self {
+            ours: ours.refusing_capture(),
+            theirs: stream,
+            borrowed_from_other_streams: AtomicBool::new(false),
+        })
     }
 
     /// Runs `work`, which may borrow slices as views for calls on this stream.
     ///
     /// If cudarc is tracking events, the stream waits for each slice's earlier uses as it is
-    /// borrowed, and its later uses, freeing included, wait for all that `work` queued. The host
-    /// waits for nothing. Views cannot leave the scope:
-    ///
-    /// ```compile_fail
-    /// fn escape(stream: &fusedstep::CudarcStream, slice: &cudarc::driver::CudaSlice<f32>) {
-    ///     let view = stream.scope(|scope| scope.view(slice));
-    /// }
-    /// ```
+    /// borrowed, and the slice's later uses wait for all that `work` queued. The stream that
+    /// allocated a slice, and will free it, always waits for that work. The host waits for nothing.
+    /// Views cannot leave the scope.
     pub fn scope<'env, T>(
         &'env self,
         work: impl FnOnce(&CudarcScope<'env>) -> Result<T>,
     ) -> Result<T> {
-        let value = work(&CudarcScope { stream: self, guards: RefCell::default() })?;
+        let value = work(&CudarcScope {
+            stream: self,
+            guards: RefCell::default(),
+            owners: RefCell::default(),
+        })?;
         self.check_events().map(|()| value)
     }
 
@@ -88,6 +95,20 @@ impl CudarcStream {
     fn check_events(&self) -> Result<()> {
         self.theirs.context().check_err().map_err(driver_error("cudarc's event tracking"))
     }
+}
+
+impl Drop for CudarcStream {
+    /// cudarc stops tracking events when a context's last extra stream is dropped, even if that
+    /// still has work queued. A slice keeps its own stream alive, so only other slices are at risk.
+    fn drop(&mut self) {
+        if *self.borrowed_from_other_streams.get_mut() && !is_capturing(&self.theirs) {
+            self.theirs.context().record_err(self.theirs.synchronize());
+        }
+    }
+}
+
+fn is_capturing(stream: &CudaStream) -> bool {
+    stream.capture_status() != Ok(CU_STREAM_CAPTURE_STATUS_NONE)
 }
 
 impl Deref for CudarcStream {
@@ -106,6 +127,8 @@ pub struct CudarcScope<'env> {
     stream: &'env CudarcStream,
     /// Each records its slice's event when it is dropped.
     guards: RefCell<Vec<SyncOnDrop<'env>>>,
+    /// The other streams that allocated the borrowed slices.
+    owners: RefCell<Vec<Arc<CudaStream>>>,
 }
 
 impl<'env> CudarcScope<'env> {
@@ -114,8 +137,10 @@ impl<'env> CudarcScope<'env> {
     /// # Errors
     /// [`Error::WrongDevice`] unless it is from the stream's own `CudaContext`.
     pub fn view<T: Element>(&self, slice: &'env impl CudarcSlice<T>) -> Result<View<'_, T>> {
-        self.check_context(slice.stream())?;
-        self.lend(slice.len(), slice.device_ptr(&self.stream.theirs))
+        let (len, address) = (slice.len(), self.address(slice)?);
+        // SAFETY: the slice is on this device and borrowed beyond the view, and `address` has
+        // ordered its other uses and its freeing with the work on this stream.
+        unsafe { View::lent(self.stream, address, len) }
     }
 
     /// Like [`Self::view`], for writing.
@@ -123,33 +148,66 @@ impl<'env> CudarcScope<'env> {
         &self,
         slice: &'env mut (impl CudarcSlice<T> + DevicePtrMut<T>),
     ) -> Result<ViewMut<'_, T>> {
-        self.check_context(slice.stream())?;
-        self.lend(slice.len(), slice.device_ptr_mut(&self.stream.theirs)).map(ViewMut::new)
+        let (len, address) = (slice.len(), self.address_mut(slice)?);
+        // SAFETY: as in `view`, and the borrow is exclusive.
+        unsafe { ViewMut::lent(self.stream, address, len) }
     }
 
-    /// Two `CudaContext`s of one GPU do not track each other's streams, so equality is not enough.
-    fn check_context(&self, owner: &CudaStream) -> Result<()> {
-        if Arc::ptr_eq(owner.context(), self.stream.theirs.context()) {
+    /// Borrows a slice of any type as [`Self::view`] does, and returns its address. It is for an
+    /// adapter that cuts its own views out of the slice, with [`View::lent`].
+    pub fn address<T>(&self, slice: &'env impl CudarcSlice<T>) -> Result<u64> {
+        self.note_owner(slice.stream())?;
+        self.hold(slice.device_ptr(&self.stream.theirs))
+    }
+
+    /// Like [`Self::address`], for writing.
+    pub fn address_mut<T>(
+        &self,
+        slice: &'env mut (impl CudarcSlice<T> + DevicePtrMut<T>),
+    ) -> Result<u64> {
+        self.note_owner(slice.stream())?;
+        self.hold(slice.device_ptr_mut(&self.stream.theirs))
+    }
+
+    /// Checks the stream that allocated a slice, and remembers it if it is not ours.
+    fn note_owner(&self, owner: &Arc<CudaStream>) -> Result<()> {
+        let ours = &self.stream.theirs;
+        // Two `CudaContext`s of one GPU are equal, but do not track each other's streams.
+        if !Arc::ptr_eq(owner.context(), ours.context()) {
+            return Err(Error::WrongDevice {
+                tensor: "the slice".into(),
+                found: format!("another `CudaContext`, of GPU {}", owner.context().ordinal()),
+                expected: self.stream.device().to_string(),
+            });
+        }
+        let mut owners = self.owners.borrow_mut();
+        if owner == ours || owners.contains(owner) {
             return Ok(());
         }
-        Err(Error::WrongDevice {
-            tensor: "the slice".into(),
-            found: format!("another `CudaContext`, of GPU {}", owner.context().ordinal()),
-            expected: self.stream.device().to_string(),
-        })
+        if is_capturing(owner) || is_capturing(ours) {
+            return Err(Error::Capturing {
+                action: "using a slice that was borrowed from another stream",
+            });
+        }
+        self.stream.borrowed_from_other_streams.store(true, Ordering::Relaxed);
+        owners.push(owner.clone());
+        Ok(())
     }
 
-    fn lend<T: Element>(
-        &self,
-        len: usize,
-        (address, guard): (u64, SyncOnDrop<'env>),
-    ) -> Result<View<'_, T>> {
+    fn hold(&self, (address, guard): (u64, SyncOnDrop<'env>)) -> Result<u64> {
         self.guards.borrow_mut().push(guard);
-        self.stream.check_events()?;
-        // SAFETY: the slice is on this device and borrowed beyond the view. As `Lent`, it is only
-        // used on this stream, where the guard makes cudarc order its freeing after our work.
-        let raw = unsafe { View::<T>::from_raw(self.stream.device(), address, len) }?;
-        Ok(View::new(Region { owner: Owner::Lent(self.stream), ..raw.region }))
+        self.stream.check_events().map(|()| address)
+    }
+}
+
+impl Drop for CudarcScope<'_> {
+    /// A slice has one event for all its readers, and the next reader overwrites what we record.
+    /// So its freeing would not wait for our work unless the stream that frees it does.
+    fn drop(&mut self) {
+        let ours = &self.stream.theirs;
+        for owner in self.owners.get_mut() {
+            ours.context().record_err(owner.join(ours));
+        }
     }
 }
 

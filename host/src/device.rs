@@ -28,6 +28,10 @@ enum Identity {
 impl Device {
     /// Opens GPU number `ordinal`, in the primary context that other CUDA libraries use too.
     ///
+    /// The first call for a GPU starts its context, which then lasts as long as the process. Later
+    /// calls are cheap, and share that context and its compiled kernels. Each result counts its own
+    /// [`allocated_bytes`](Self::allocated_bytes).
+    ///
     /// # Errors
     /// [`Error::NoGpu`], also when the `cuda` feature is off; [`Error::GpuTooOld`];
     /// [`Error::DriverTooOld`]. It never falls back to the emulator.

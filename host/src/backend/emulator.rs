@@ -34,9 +34,15 @@ impl Backend for Emulator {
         &self.name
     }
 
-    /// So few multiprocessors that small tests reach large tiles, and blocks that take several jobs.
+    /// An H100's, but with only four multiprocessors. Small tests then reach the large tiles, and
+    /// blocks that take several jobs.
     fn abilities(&self) -> Abilities {
-        Abilities { multiprocessors: 4, hopper: true }
+        Abilities {
+            multiprocessors: 4,
+            l2_bytes: 50 << 20,
+            shared_bytes_per_multiprocessor: 228 << 10,
+            hopper: true,
+        }
     }
 
     fn tensor_map(&self, matrix: Matrix, box_rows: u32) -> Result<TensorMap> {
@@ -144,6 +150,11 @@ impl Queue for Inline {
         // SAFETY: the caller's conditions.
         unsafe { ptr::copy(source, target as *mut u8, bytes) };
         Ok(())
+    }
+
+    unsafe fn upload_staged(&self, target: u64, source: *const u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's conditions, and here every copy is made at once.
+        unsafe { self.upload(target, source, bytes) }
     }
 
     unsafe fn download(&self, target: *mut u8, source: u64, bytes: usize) -> Result<()> {

@@ -33,6 +33,13 @@ pub enum Space {
 #[derive(Clone, Copy)]
 pub struct Abilities {
     pub multiprocessors: u32,
+    /// The size of the L2 cache: 50 MiB on an H100, and as little as 2 MiB on consumer cards.
+    #[allow(dead_code)]
+    pub l2_bytes: usize,
+    /// The shared memory that the blocks on one multiprocessor divide among them. The driver takes
+    /// 1 KiB of it for each block.
+    #[allow(dead_code)]
+    pub shared_bytes_per_multiprocessor: u32,
     /// Whether it runs kernels whose target is Hopper.
     pub hopper: bool,
 }
@@ -43,7 +50,7 @@ pub trait Backend: Send + Sync {
 
     fn abilities(&self) -> Abilities;
 
-    /// Describes an aligned matrix of half precision, with at least one row, to Hopper's copy engine.
+    /// Describes an aligned matrix of half precision, with at least one row, to Hopper's TMA.
     fn tensor_map(&self, matrix: Matrix, box_rows: u32) -> Result<TensorMap>;
 
     /// Allocates a non-zero number of bytes, aligned to 256, or `None` if there is no room.
@@ -75,14 +82,22 @@ pub trait Queue: Send + Sync {
 
     fn is_capturing(&self) -> Result<bool>;
 
-    /// Queues a copy. Up to [`ASYNC_UPLOAD_BYTES`] of ordinary memory never wait for the device.
+    /// Queues a copy to the device. It may wait for the work that is already queued.
     ///
     /// # Safety
     /// Both ranges are live, and the queue is not capturing. A `source` in pinned memory stays
     /// unchanged until the queue has been waited for.
     unsafe fn upload(&self, target: u64, source: *const u8, bytes: usize) -> Result<()>;
 
-    /// Copies, and waits for the copy.
+    /// Like [`Self::upload`], but it does not wait, and `source` may change as soon as it returns.
+    /// It is for tables and settings: a GPU has 8 MiB of pinned memory for such copies, and only a
+    /// copy that finds all of it in use may wait.
+    ///
+    /// # Safety
+    /// Both ranges are live, `source` is not pinned, and the queue is not capturing.
+    unsafe fn upload_staged(&self, target: u64, source: *const u8, bytes: usize) -> Result<()>;
+
+    /// Copies to the host, and waits for the copy.
     ///
     /// # Safety
     /// Both ranges are live, and the queue is not capturing.
@@ -110,9 +125,6 @@ pub trait Queue: Send + Sync {
     /// The device's time for what `work` queues.
     fn time(&self, work: &mut dyn FnMut()) -> Result<Duration>;
 }
-
-/// The CUDA programming guide promises that host-to-device copies up to this size are asynchronous.
-pub const ASYNC_UPLOAD_BYTES: usize = 64_000;
 
 /// A point in one queue that another can wait for, on the device.
 pub trait Event: Send + Sync {

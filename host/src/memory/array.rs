@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 use fusedstep_kernels::abi::Ptr;
 
 use super::{Element, Owner, Region, View};
-use crate::backend::{ASYNC_UPLOAD_BYTES, Queue, Space};
+use crate::backend::{Queue, Space};
 use crate::{Device, Error, Result, Stream};
 
 /// Bytes that are freed when their owner and every graph that uses them have gone.
@@ -110,19 +110,15 @@ impl<T: Copy> Array<T> {
         self.allocation.start.cast()
     }
 
-    /// Queues a copy of `values` to `start` onwards, and never waits for the device.
+    /// Queues a copy of `values` to `start` onwards, without waiting for the device.
     ///
     /// # Safety
     /// `queue` is of this device and not capturing, and `values` is in ordinary memory.
     pub unsafe fn write(&self, queue: &dyn Queue, start: usize, values: &[T]) -> Result<()> {
         assert!(start + values.len() <= self.len, "a write inside the library is out of range");
-        let mut target = self.address() + (start * size_of::<T>()) as u64;
-        for piece in values.chunks(ASYNC_UPLOAD_BYTES / size_of::<T>()) {
-            // SAFETY: the caller's conditions, and the range was checked.
-            unsafe { queue.upload(target, piece.as_ptr().cast(), size_of_val(piece)) }?;
-            target += size_of_val(piece) as u64;
-        }
-        Ok(())
+        let target = self.address() + (start * size_of::<T>()) as u64;
+        // SAFETY: the caller's conditions, and the range was checked.
+        unsafe { queue.upload_staged(target, values.as_ptr().cast(), size_of_val(values)) }
     }
 
     /// Waits for `stream`, and returns the values.

@@ -1,40 +1,17 @@
-//! One tensor's way from its storage to a view.
+//! Turns a tensor whose storage is locked into one of fusedstep's views.
 
 use candle_core::{DType, Device, Tensor};
-use fusedstep::{Float, TensorMut, TensorRef, View, ViewMut, bf16, f16};
+use fusedstep::{Element, Stream, TensorMut, TensorRef, View, ViewMut, bf16, f16};
 
+use super::memory::Memory;
 use crate::{Error, Result};
 
-/// The whole allocation behind a storage. All of it is initialised.
-#[derive(Clone, Copy)]
-pub struct Memory {
-    pub address: u64,
-    pub bytes: usize,
-}
-
-/// A tensor, with what errors call it.
+/// A tensor to lend, with what errors call it.
 #[derive(Clone, Copy)]
 pub struct Loan<'a> {
     pub role: &'static str,
     pub name: &'a str,
     pub tensor: &'a Tensor,
-}
-
-/// Makes a view of the loan's own type, with the given constructor.
-macro_rules! typed_view {
-    ($loan:ident, $view:ident, $device:ident, $memory:ident) => {
-        match $loan.tensor.dtype() {
-            DType::F32 => typed_view!($loan, $view, $device, $memory, f32),
-            DType::F16 => typed_view!($loan, $view, $device, $memory, f16),
-            DType::BF16 => typed_view!($loan, $view, $device, $memory, bf16),
-            found => return Err(Error::WrongType { tensor: $loan.describe(), found }),
-        }
-    };
-    ($loan:ident, $view:ident, $device:ident, $memory:ident, $element:ty) => {{
-        let (address, len) = $loan.locate::<$element>($memory)?;
-        // SAFETY: the caller's conditions, and `locate` found the elements inside `memory`.
-        unsafe { $view::<$element>::from_raw($device, address, len) }?.into()
-    }};
 }
 
 impl Loan<'_> {
@@ -53,32 +30,106 @@ impl Loan<'_> {
         })
     }
 
+    fn wrong_type(&self) -> Error {
+        Error::WrongType { tensor: self.describe(), found: self.tensor.dtype() }
+    }
+}
+
+/// A tensor that is lent for reading, unless it was absent.
+#[derive(Clone, Copy)]
+pub struct Input<'a>(Option<Locked<'a>>);
+
+/// A tensor that is lent for writing, unless it was absent.
+pub struct Output<'a>(Option<Locked<'a>>);
+
+#[derive(Clone, Copy)]
+struct Locked<'a> {
+    loan: Loan<'a>,
+    /// `None` if the storage is not one that we can use.
+    memory: Option<Memory>,
+    stream: &'a Stream,
+}
+
+const ABSENT: &str = "a tensor that is always lent is absent";
+
+impl<'a> Input<'a> {
     /// # Safety
-    /// `memory` meets the conditions of [`View::from_raw`].
-    pub(super) unsafe fn view<'d>(
-        &self,
-        device: &'d fusedstep::Device,
-        memory: Option<Memory>,
-    ) -> Result<TensorRef<'d>> {
-        Ok(typed_view!(self, View, device, memory))
+    /// For all of `'a`, the memory meets the conditions of [`View::lent`].
+    pub(super) unsafe fn new(stream: &'a Stream, lent: Option<(Loan<'a>, Option<Memory>)>) -> Self {
+        Self(lent.map(|(loan, memory)| Locked { loan, memory, stream }))
     }
 
-    /// # Safety
-    /// `memory` meets the conditions of [`ViewMut::from_raw`].
-    pub(super) unsafe fn view_mut<'d>(
-        &self,
-        device: &'d fusedstep::Device,
-        memory: Option<Memory>,
-    ) -> Result<TensorMut<'d>> {
-        Ok(typed_view!(self, ViewMut, device, memory))
+    /// As a floating-point tensor that may be absent.
+    pub fn optional(self) -> Result<Option<TensorRef<'a>>> {
+        let Some(Locked { loan, .. }) = self.0 else { return Ok(None) };
+        Ok(Some(match loan.tensor.dtype() {
+            DType::F32 => self.view::<f32>()?.into(),
+            DType::F16 => self.view::<f16>()?.into(),
+            DType::BF16 => self.view::<bf16>()?.into(),
+            _ => return Err(loan.wrong_type()),
+        }))
     }
 
+    /// As a floating-point tensor. It must be present.
+    #[allow(dead_code)]
+    pub fn tensor(self) -> Result<TensorRef<'a>> {
+        Ok(self.optional()?.expect(ABSENT))
+    }
+
+    /// As elements of `T`, which has the size of the tensor's own. It must be present. Ids that
+    /// are `u32` can be read as `i32`: those from 2³¹ on are then negative, and so out of range.
+    pub fn view<T: Element>(self) -> Result<View<'a, T>> {
+        let locked = self.0.expect(ABSENT);
+        let (address, len) = locked.locate::<T>()?;
+        // SAFETY: the conditions of `new`, and `locate` found the elements inside the memory.
+        Ok(unsafe { View::lent(locked.stream, address, len) }?)
+    }
+}
+
+impl<'a> Output<'a> {
+    /// # Safety
+    /// For all of `'a`, the memory meets the conditions of [`ViewMut::lent`].
+    pub(super) unsafe fn new(stream: &'a Stream, lent: Option<(Loan<'a>, Option<Memory>)>) -> Self {
+        Self(lent.map(|(loan, memory)| Locked { loan, memory, stream }))
+    }
+
+    /// As a floating-point tensor that may be absent.
+    pub fn optional(self) -> Result<Option<TensorMut<'a>>> {
+        let Some(Locked { loan, .. }) = self.0 else { return Ok(None) };
+        Ok(Some(match loan.tensor.dtype() {
+            DType::F32 => self.view::<f32>()?.into(),
+            DType::F16 => self.view::<f16>()?.into(),
+            DType::BF16 => self.view::<bf16>()?.into(),
+            _ => return Err(loan.wrong_type()),
+        }))
+    }
+
+    /// As a floating-point tensor. It must be present.
+    pub fn tensor(self) -> Result<TensorMut<'a>> {
+        Ok(self.optional()?.expect(ABSENT))
+    }
+
+    /// As elements of `T`, such as bytes of scratch. See [`Input::view`].
+    pub fn view<T: Element>(self) -> Result<ViewMut<'a, T>> {
+        let locked = self.0.expect(ABSENT);
+        let (address, len) = locked.locate::<T>()?;
+        // SAFETY: the conditions of `new`, and `locate` found the elements inside the memory.
+        Ok(unsafe { ViewMut::lent(locked.stream, address, len) }?)
+    }
+}
+
+impl Locked<'_> {
     /// The elements' address and number. Safe code can pair any storage with any shape, so
     /// nothing about them is taken on trust.
-    fn locate<T: Float>(&self, memory: Option<Memory>) -> Result<(u64, usize)> {
-        let bad = |problem| Error::BadStorage { tensor: self.describe(), problem };
+    fn locate<T: Element>(&self) -> Result<(u64, usize)> {
+        let tensor = self.loan.tensor;
+        let bad = |problem| Error::BadStorage { tensor: self.loan.describe(), problem };
+        let as_said = |memory: &Memory| {
+            memory.dtype == tensor.dtype() && memory.dtype.size_in_bytes() == size_of::<T>()
+        };
+        let memory = self.memory.filter(as_said);
         let memory = memory.ok_or_else(|| bad("is not stored as its type and device say"))?;
-        let offsets = self.tensor.layout().contiguous_offsets();
+        let offsets = tensor.layout().contiguous_offsets();
         let (start, end) = offsets.ok_or_else(|| bad("is not contiguous"))?;
         if start == end {
             return Ok((0, 0));

@@ -23,11 +23,6 @@ struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
-    fn new(tensor: &'a Tensor, access: Access) -> Self {
-        // candle's in-place operations lend one storage at a time, and a step needs them all.
-        Self { lock: StorageRef::rwlock(&tensor.storage_and_layout().0), access }
-    }
-
     fn wait(self) -> Guard<'a> {
         match self.access {
             Access::Read => Guard::Read(self.lock.read()),
@@ -43,12 +38,18 @@ impl<'a> Request<'a> {
     }
 }
 
+/// The lock on a tensor's storage. candle's in-place operations lend one storage at a time, and a
+/// step needs them all at once.
+pub fn of(tensor: &Tensor) -> &RwLock<Storage> {
+    StorageRef::rwlock(&tensor.storage_and_layout().0)
+}
+
 /// Locks each storage once, however many tensors share it. Returns the guards, and for each tensor
 /// the index of its guard.
 pub fn lock_all<'a>(
     tensors: impl Iterator<Item = (&'a Tensor, Access)>,
 ) -> (Vec<Guard<'a>>, Vec<usize>) {
-    let requests = tensors.map(|(tensor, access)| Request::new(tensor, access));
+    let requests = tensors.map(|(tensor, access)| Request { lock: of(tensor), access });
     let mut requests: Vec<_> = requests.enumerate().collect();
     requests.sort_unstable_by_key(|(_, request)| ptr::from_ref(request.lock));
 

@@ -4,15 +4,17 @@
 mod cuda;
 mod loan;
 mod locks;
+mod memory;
 
 use std::sync::LazyLock;
+use std::{array, mem};
 
-use candle_core::{CpuStorage, Device, DeviceLocation, Storage};
+use candle_core::{CpuStorage, DType, Device, DeviceLocation, Shape, Storage, Tensor};
 use fusedstep::{Stream, TensorMut, TensorRef};
 
-pub use self::loan::Loan;
-use self::loan::Memory;
+pub use self::loan::{Input, Loan, Output};
 use self::locks::{Access, Guard};
+use self::memory::Memory;
 use crate::{Error, Result};
 
 /// The fusedstep device that works on `device`'s tensors: the same GPU, or for the CPU an emulator.
@@ -34,11 +36,16 @@ pub fn open_device(device: &Device) -> Result<fusedstep::Device> {
     Err(Error::UnsupportedDevice { device: format!("{device:?}"), remedy })
 }
 
-/// One of candle's devices, with its stream in fusedstep's form.
+/// One of candle's devices, with its stream in fusedstep's form. It is cheap to make.
 pub struct Bridge {
-    stream: Stream,
-    /// Owns the stream that `stream` borrows, so it is dropped last.
+    stream: LentStream,
     device: Device,
+}
+
+enum LentStream {
+    Emulator(Stream),
+    #[cfg(feature = "cuda")]
+    Gpu(fusedstep::CudarcStream),
 }
 
 impl Bridge {
@@ -46,26 +53,44 @@ impl Bridge {
         let ours = open_device(device)?;
         let stream = match device {
             #[cfg(feature = "cuda")]
-            // SAFETY: `self.device` keeps the stream alive, and each launch first checks that it is
-            // not being captured. Only a capture begun on another thread just after that check
-            // escapes, as it does from candle's own operations.
-            Device::Cuda(gpu) => unsafe {
-                Stream::from_raw(&ours, gpu.cuda_stream().cu_stream().cast())
-            },
-            _ => Stream::new(&ours),
-        }?;
-        Ok(Self { stream: stream.refusing_capture(), device: device.clone() })
+            Device::Cuda(gpu) => {
+                LentStream::Gpu(fusedstep::CudarcStream::new(&ours, gpu.cuda_stream())?)
+            }
+            _ => LentStream::Emulator(Stream::new(&ours)?),
+        };
+        Ok(Self { stream, device: device.clone() })
     }
 
     pub fn stream(&self) -> &Stream {
-        &self.stream
+        match &self.stream {
+            LentStream::Emulator(stream) => stream,
+            #[cfg(feature = "cuda")]
+            LentStream::Gpu(stream) => stream,
+        }
     }
 
     pub fn device(&self) -> &Device {
         &self.device
     }
 
-    /// Gives `work` a view of each tensor, for work that it queues on [`Self::stream`].
+    /// A new tensor for a kernel to fill completely. On a GPU it costs no pass over the memory.
+    #[allow(dead_code)]
+    pub fn output(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+        if self.device.is_cpu() {
+            return Ok(Tensor::zeros(shape, dtype, &self.device)?);
+        }
+        // SAFETY: a GPU's memory always holds some bits, and any bits are a valid element.
+        Ok(unsafe { Tensor::empty(shape, dtype, &self.device) }?)
+    }
+
+    /// Takes the storage out of an [`output`](Self::output) that has no clones, for a custom
+    /// operation to return without a copy.
+    #[allow(dead_code)]
+    pub fn into_storage(output: Tensor) -> Storage {
+        mem::replace(&mut locks::of(&output).write(), Storage::Cpu(CpuStorage::U8(Vec::new())))
+    }
+
+    /// Gives `work` a view of each floating-point tensor, for work on [`Self::stream`].
     ///
     /// Tensors may share storage. Their views then overlap, and fusedstep refuses to write them.
     pub fn lend<T>(
@@ -74,30 +99,60 @@ impl Bridge {
         read: &[Option<Loan<'_>>],
         work: impl FnOnce(Vec<TensorMut<'_>>, Vec<Option<TensorRef<'_>>>) -> fusedstep::Result<T>,
     ) -> Result<T> {
+        let written: Vec<_> = written.iter().copied().map(Some).collect();
+        self.lend_lists(&written, read, |outputs, inputs| {
+            let outputs = outputs.into_iter().map(Output::tensor).collect::<Result<_>>()?;
+            let inputs = inputs.into_iter().map(Input::optional).collect::<Result<_>>()?;
+            Ok(work(outputs, inputs)?)
+        })
+    }
+
+    /// Like [`Self::lend`], for the few tensors of a layer, which may be absent or hold integers.
+    #[allow(dead_code)]
+    pub fn lend_each<const WRITTEN: usize, const READ: usize, T>(
+        &self,
+        written: [Option<Loan<'_>>; WRITTEN],
+        read: [Option<Loan<'_>>; READ],
+        work: impl for<'v> FnOnce([Output<'v>; WRITTEN], [Input<'v>; READ]) -> Result<T>,
+    ) -> Result<T> {
+        self.lend_lists(&written, &read, |outputs, inputs| {
+            let mut outputs = outputs.into_iter();
+            let outputs = array::from_fn(|_| outputs.next().expect("there is one for each loan"));
+            work(outputs, array::from_fn(|index| inputs[index]))
+        })
+    }
+
+    fn lend_lists<T>(
+        &self,
+        written: &[Option<Loan<'_>>],
+        read: &[Option<Loan<'_>>],
+        work: impl for<'v> FnOnce(Vec<Output<'v>>, Vec<Input<'v>>) -> Result<T>,
+    ) -> Result<T> {
         let loans = || {
-            let written = written.iter().map(|loan| (loan, Access::Write));
+            let written = written.iter().flatten().map(|loan| (loan, Access::Write));
             written.chain(read.iter().flatten().map(|loan| (loan, Access::Read)))
         };
         loans().try_for_each(|(loan, _)| loan.check_device(&self.device))?;
         let (mut guards, guard_of) =
-            locks::lock_all(loans().map(|(loan, use_)| (loan.tensor, use_)));
+            locks::lock_all(loans().map(|(loan, access)| (loan.tensor, access)));
 
         self.with_memory(&mut guards, |memory| {
-            let mut memory = guard_of.iter().map(|&guard| memory[guard]);
-            let device = self.stream.device();
+            let (stream, mut memory) = (self.stream(), guard_of.iter().map(|&guard| memory[guard]));
             let mut next = || memory.next().flatten();
-            // SAFETY: each is the memory of that tensor's storage, which is on `device`. It stays
-            // locked, for writing if it is written, until `work` has returned. By then the
+            // SAFETY: each is the memory of that tensor's storage, which is on the stream's device.
+            // It stays locked, for writing if it is written, until `work` has returned. By then the
             // emulator has finished, and a GPU's work is queued ahead of any later release. The
             // exception is `Device::new_cuda`, where a drop on another thread frees on another
             // stream. There we need what candle's own operations do: see `Optimizer::step`.
-            let (written, read) = unsafe {
-                let written = written.iter().map(|loan| loan.view_mut(device, next()));
-                let written = written.collect::<Result<_>>()?;
-                let read = read.iter().map(|loan| loan.map(|loan| loan.view(device, next())));
-                (written, read.map(Option::transpose).collect::<Result<_>>()?)
+            let (outputs, inputs) = unsafe {
+                let outputs =
+                    written.iter().map(|loan| Output::new(stream, loan.map(|loan| (loan, next()))));
+                let outputs = outputs.collect();
+                let inputs =
+                    read.iter().map(|loan| Input::new(stream, loan.map(|loan| (loan, next()))));
+                (outputs, inputs.collect())
             };
-            Ok(work(written, read)?)
+            work(outputs, inputs)
         })
     }
 
@@ -108,29 +163,9 @@ impl Bridge {
         work: impl FnOnce(&[Option<Memory>]) -> Result<T>,
     ) -> Result<T> {
         #[cfg(feature = "cuda")]
-        if let Device::Cuda(gpu) = &self.device {
-            return cuda::with_memory(&gpu.cuda_stream(), guards, work);
+        if let (LentStream::Gpu(ours), Device::Cuda(gpu)) = (&self.stream, &self.device) {
+            return cuda::with_memory((ours, &gpu.cuda_stream()), guards, work);
         }
-        work(&guards.iter_mut().map(host_memory).collect::<Vec<_>>())
-    }
-}
-
-fn host_memory(guard: &mut Guard<'_>) -> Option<Memory> {
-    macro_rules! memory {
-        ($storage:expr, $pointer:ident) => {
-            match $storage {
-                Storage::Cpu(CpuStorage::F32(values)) => memory!(@ values.$pointer),
-                Storage::Cpu(CpuStorage::F16(values)) => memory!(@ values.$pointer),
-                Storage::Cpu(CpuStorage::BF16(values)) => memory!(@ values.$pointer),
-                _ => None,
-            }
-        };
-        (@ $values:ident.$pointer:ident) => {
-            Some(Memory { bytes: size_of_val(&$values[..]), address: $values.$pointer() as u64 })
-        };
-    }
-    match guard {
-        Guard::Read(storage) => memory!(&**storage, as_ptr),
-        Guard::Write(storage) => memory!(&mut **storage, as_mut_ptr),
+        work(&guards.iter_mut().map(memory::on_host).collect::<Vec<_>>())
     }
 }

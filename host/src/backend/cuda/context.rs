@@ -1,21 +1,25 @@
 //! A GPU's primary context, and the kernels compiled for it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CStr, CString};
-use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::{Mutex, PoisonError};
 
 use cust::context::ContextHandle;
 use cust::device::DeviceAttribute::{
-    ComputeCapabilityMajor, ComputeCapabilityMinor, MultiprocessorCount,
+    ComputeCapabilityMajor, ComputeCapabilityMinor, L2CacheSize, MaxSharedMemoryPerMultiprocessor,
+    MultiprocessorCount,
 };
 use cust::error::CudaError;
 use cust::module::Module;
 use fusedstep_kernels::kernel::Entry;
 
+use super::current::Current;
 use super::driver::{self, Handle, Status, call};
 use super::hopper::Hopper;
+use super::in_flight::InFlight;
+use super::staging::Staging;
+use crate::backend::Abilities;
 use crate::{Error, Result};
 
 /// CUDA 11.4 has every call that `cust` declares, and reads our PTX.
@@ -28,18 +32,21 @@ struct Loaded {
     functions: HashMap<&'static str, Handle>,
 }
 
+/// A process has one for each GPU that it has opened, and never closes it. So a kernel is compiled
+/// once however many `Device`s come and go, and no module is unloaded while a kernel of it runs.
 pub struct Context {
     pub name: String,
-    pub multiprocessors: u32,
+    pub abilities: Abilities,
     pub hopper: Option<Hopper>,
-    /// Dropped by hand, while the context is current.
+    pub staging: Staging,
+    pub in_flight: InFlight,
     loaded: Mutex<Loaded>,
-    primary: ManuallyDrop<cust::context::Context>,
+    primary: cust::context::Context,
 }
 
 // SAFETY: the raw handles belong to the driver, which is thread-safe.
 unsafe impl Send for Context {}
-// SAFETY: as above, and the cache is behind a mutex.
+// SAFETY: as above, and all that changes is behind a mutex.
 unsafe impl Sync for Context {}
 
 fn from_cust(call: &'static str) -> impl Fn(CudaError) -> Error {
@@ -62,7 +69,19 @@ fn check_gpu(name: &str, major: i32, minor: i32) -> Result<()> {
 }
 
 impl Context {
-    pub fn open(ordinal: u32) -> Result<Self> {
+    /// The GPU's context, which the first call opens.
+    pub fn get(ordinal: u32) -> Result<&'static Self> {
+        static OPEN: Mutex<BTreeMap<u32, &'static Context>> = Mutex::new(BTreeMap::new());
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(context) = open.get(&ordinal) {
+            return Ok(context);
+        }
+        let context: &'static Self = Box::leak(Box::new(Self::open(ordinal)?));
+        open.insert(ordinal, context);
+        Ok(context)
+    }
+
+    fn open(ordinal: u32) -> Result<Self> {
         let no_gpu = |reason| Error::NoGpu { ordinal, reason };
         let unusable = |error| no_gpu(format!("{error}; check that `nvidia-smi` lists it"));
         let (mut version, mut count) = (0, 0);
@@ -82,25 +101,26 @@ impl Context {
         let (major, minor) =
             (attribute(ComputeCapabilityMajor)?, attribute(ComputeCapabilityMinor)?);
         check_gpu(&name, major, minor)?;
-        let multiprocessors = attribute(MultiprocessorCount)?.max(1) as u32;
         let hopper = Hopper::find((major, minor), version);
+        let abilities = Abilities {
+            multiprocessors: attribute(MultiprocessorCount)?.max(1) as u32,
+            l2_bytes: attribute(L2CacheSize)? as usize,
+            shared_bytes_per_multiprocessor: attribute(MaxSharedMemoryPerMultiprocessor)? as u32,
+            hopper: hopper.is_some(),
+        };
 
         // Starting a context can fail with codes that `cust` does not know, so start it first.
         let mut raw = ptr::null_mut();
         call!(cuDevicePrimaryCtxRetain(&mut raw, device.as_raw())).map_err(unusable)?;
         // SAFETY: `raw` is retained until after the guard, which undoes `cust`'s change of context.
-        let primary = unsafe { Current::enter(raw) }.and_then(|_current| {
-            cust::context::Context::new(device).map_err(from_cust("cuDevicePrimaryCtxRetain"))
+        let opened = unsafe { Current::enter(raw) }.and_then(|current| {
+            let primary = cust::context::Context::new(device);
+            Ok((primary.map_err(from_cust("cuDevicePrimaryCtxRetain"))?, Staging::new(&current)?))
         });
         // SAFETY: releases the reference taken above.
         unsafe { call!(cuDevicePrimaryCtxRelease_v2(device.as_raw())) }?;
-        Ok(Self {
-            name,
-            multiprocessors,
-            hopper,
-            loaded: Mutex::default(),
-            primary: ManuallyDrop::new(primary?),
-        })
+        let ((primary, staging), (in_flight, loaded)) = (opened?, Default::default());
+        Ok(Self { name, abilities, hopper, staging, in_flight, loaded, primary })
     }
 
     pub fn raw(&self) -> Handle {
@@ -109,8 +129,7 @@ impl Context {
 
     /// Makes this context current until the guard drops.
     pub fn enter(&self) -> Result<Current> {
-        // SAFETY: `self` keeps the context alive, and every guard is local to a method of it or
-        // of something that holds it.
+        // SAFETY: the context is never released.
         unsafe { Current::enter(self.raw()) }
     }
 
@@ -131,16 +150,6 @@ impl Context {
         unsafe { call!(cuFuncSetAttribute(function, attribute, bytes)) }?;
         loaded.functions.insert(kernel.name, function);
         Ok(function)
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        let current = self.enter();
-        self.loaded = Mutex::default();
-        drop(current);
-        // SAFETY: not used again.
-        unsafe { ManuallyDrop::drop(&mut self.primary) };
     }
 }
 
@@ -176,43 +185,6 @@ fn compiler_error(ptx: &CStr) -> Option<Error> {
     Some(
         status.error("cuModuleLoadDataEx", format!("the driver cannot compile the kernels. {log}")),
     )
-}
-
-/// Holds a context current on this thread, then restores the caller's.
-///
-/// It also relaxes the thread's capture mode, so that allocating or compiling does not invalidate
-/// a capture that someone else has under way.
-pub struct Current {
-    /// The caller's context, if it was another.
-    previous: Option<Handle>,
-    capture_mode: u32,
-}
-
-impl Current {
-    /// # Safety
-    /// `context` outlives the guard.
-    unsafe fn enter(context: Handle) -> Result<Self> {
-        let (mut previous, mut capture_mode) = (ptr::null_mut(), driver::CAPTURE_MODE_RELAXED);
-        call!(cuCtxGetCurrent(&mut previous))?;
-        call!(cuThreadExchangeStreamCaptureMode(&mut capture_mode))?;
-        let guard =
-            Self { previous: Some(previous).filter(|&other| other != context), capture_mode };
-        if guard.previous.is_some() {
-            // SAFETY: the caller's condition.
-            unsafe { call!(cuCtxSetCurrent(context)) }?;
-        }
-        Ok(guard)
-    }
-}
-
-impl Drop for Current {
-    fn drop(&mut self) {
-        let _ = driver::cuThreadExchangeStreamCaptureMode(&mut self.capture_mode);
-        if let Some(previous) = self.previous {
-            // SAFETY: puts back what the caller had: a context of theirs, or none.
-            let _ = unsafe { driver::cuCtxSetCurrent(previous) };
-        }
-    }
 }
 
 #[cfg(test)]

@@ -16,6 +16,7 @@ pub type Handle = *mut c_void;
 pub struct Status(pub c_int);
 
 pub const OUT_OF_MEMORY: Status = Status(2);
+pub const NOT_READY: Status = Status(600);
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const EVENT_WITH_TIMING: c_uint = 0;
 pub const EVENT_WITHOUT_TIMING: c_uint = 2;
@@ -96,6 +97,8 @@ unsafe extern "C" {
     pub safe fn cuEventCreate(event: &mut Handle, flags: c_uint) -> Status;
     pub fn cuEventDestroy_v2(event: Handle) -> Status;
     pub fn cuEventRecord(event: Handle, stream: Handle) -> Status;
+    pub fn cuEventQuery(event: Handle) -> Status;
+    pub fn cuEventSynchronize(event: Handle) -> Status;
     pub fn cuEventElapsedTime(milliseconds: &mut f32, start: Handle, end: Handle) -> Status;
 
     pub fn cuGraphInstantiateWithFlags(

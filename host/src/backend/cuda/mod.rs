@@ -1,12 +1,14 @@
 //! NVIDIA GPUs. No other module names `cust` or the driver.
 
 mod context;
+mod current;
 mod driver;
 mod hopper;
+mod in_flight;
 mod queue;
+mod staging;
 
 use std::ptr;
-use std::sync::Arc;
 
 use fusedstep_kernels::abi::{Matrix, TensorMap};
 use fusedstep_kernels::kernel::Entry;
@@ -17,11 +19,11 @@ use self::queue::{CudaEvent, CudaQueue};
 use super::{Abilities, Backend, Event, Queue, RawStream, Space};
 use crate::{Error, Result};
 
-pub struct Cuda(Arc<Context>);
+pub struct Cuda(&'static Context);
 
 impl Cuda {
     pub fn open(ordinal: u32) -> Result<Self> {
-        Context::open(ordinal).map(|context| Self(Arc::new(context)))
+        Context::get(ordinal).map(Self)
     }
 }
 
@@ -31,7 +33,7 @@ impl Backend for Cuda {
     }
 
     fn abilities(&self) -> Abilities {
-        Abilities { multiprocessors: self.0.multiprocessors, hopper: self.0.hopper.is_some() }
+        self.0.abilities
     }
 
     fn tensor_map(&self, matrix: Matrix, box_rows: u32) -> Result<TensorMap> {
@@ -56,8 +58,9 @@ impl Backend for Cuda {
     }
 
     unsafe fn free(&self, space: Space, address: u64, _: usize) {
-        let Ok(_current) = self.0.enter() else { return };
-        // SAFETY: the caller's conditions. Both calls wait for work that is already queued.
+        let Ok(current) = self.0.enter() else { return };
+        self.0.in_flight.wait(&current);
+        // SAFETY: the caller's conditions, and the work that was queued has finished.
         let _ = unsafe {
             match space {
                 Space::Device => driver::cuMemFree_v2(address),
@@ -71,7 +74,7 @@ impl Backend for Cuda {
     }
 
     fn new_queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(CudaQueue::new(&self.0)?))
+        Ok(Box::new(CudaQueue::new(self.0)?))
     }
 
     unsafe fn borrow_queue(&self, raw: RawStream) -> Result<Box<dyn Queue>> {
@@ -87,10 +90,10 @@ impl Backend for Cuda {
             });
         }
         // SAFETY: the caller's conditions, and the context is the same.
-        Ok(Box::new(unsafe { CudaQueue::borrow(&self.0, raw) }))
+        Ok(Box::new(unsafe { CudaQueue::borrow(self.0, raw) }))
     }
 
     fn new_event(&self) -> Result<Box<dyn Event>> {
-        Ok(Box::new(CudaEvent::new(&self.0, driver::EVENT_WITHOUT_TIMING)?))
+        Ok(Box::new(CudaEvent::new(self.0, driver::EVENT_WITHOUT_TIMING)?))
     }
 }

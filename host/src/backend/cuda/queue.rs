@@ -1,7 +1,6 @@
 //! Streams, events and graphs.
 
 use std::ptr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use fusedstep_kernels::kernel::{Entry, Grid, Target};
@@ -11,12 +10,12 @@ use super::driver::{self, Handle, Status, call};
 use crate::Result;
 use crate::backend::{Event, Queue, RawStream, Recording};
 
-/// A driver object, which keeps its context alive.
+/// A stream, event or graph of the driver's.
 struct Resource {
     handle: Handle,
     /// `None` if it is borrowed.
     destroy: Option<unsafe extern "C" fn(Handle) -> Status>,
-    context: Arc<Context>,
+    context: &'static Context,
 }
 
 // SAFETY: streams and events are thread-safe, and a graph is only reached through `Graph`, which
@@ -29,14 +28,14 @@ impl Resource {
     /// # Safety
     /// `destroy` is the destructor of what `create` makes.
     unsafe fn new(
-        context: &Arc<Context>,
+        context: &'static Context,
         create: impl FnOnce(&mut Handle) -> Result<()>,
         destroy: unsafe extern "C" fn(Handle) -> Status,
     ) -> Result<Self> {
         let _current = context.enter()?;
         let mut handle = ptr::null_mut();
         create(&mut handle)?;
-        Ok(Self { handle, destroy: Some(destroy), context: context.clone() })
+        Ok(Self { handle, destroy: Some(destroy), context })
     }
 
     /// Calls `action` with the handle, in its context.
@@ -58,16 +57,29 @@ impl Drop for Resource {
 pub struct CudaQueue(Resource);
 
 impl CudaQueue {
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
+    pub fn new(context: &'static Context) -> Result<Self> {
         let create = |stream: &mut _| call!(cuStreamCreate(stream, driver::STREAM_NON_BLOCKING));
         // SAFETY: a stream, with its destructor.
-        unsafe { Resource::new(context, create, driver::cuStreamDestroy_v2) }.map(Self)
+        unsafe { Resource::new(context, create, driver::cuStreamDestroy_v2) }.map(Self::tracked)
     }
 
     /// # Safety
     /// `raw` is a stream of `context` that outlives the result.
-    pub unsafe fn borrow(context: &Arc<Context>, raw: RawStream) -> Self {
-        Self(Resource { handle: raw.0, destroy: None, context: context.clone() })
+    pub unsafe fn borrow(context: &'static Context, raw: RawStream) -> Self {
+        Self::tracked(Resource { handle: raw.0, destroy: None, context })
+    }
+
+    fn tracked(stream: Resource) -> Self {
+        // SAFETY: the stream lives as long as the queue, whose `drop` removes it.
+        unsafe { stream.context.in_flight.add(stream.handle) };
+        Self(stream)
+    }
+}
+
+impl Drop for CudaQueue {
+    fn drop(&mut self) {
+        let Resource { handle, context, .. } = self.0;
+        context.in_flight.remove(context.enter().ok().as_ref(), handle);
     }
 }
 
@@ -91,6 +103,12 @@ impl Queue for CudaQueue {
     unsafe fn upload(&self, target: u64, source: *const u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's conditions. The driver has read pageable memory when it returns.
         self.0.with(|stream| unsafe { call!(cuMemcpyHtoDAsync_v2(target, source, bytes, stream)) })
+    }
+
+    unsafe fn upload_staged(&self, target: u64, source: *const u8, bytes: usize) -> Result<()> {
+        let Resource { handle: stream, context, .. } = self.0;
+        // SAFETY: the caller's conditions, and the stream is live.
+        unsafe { context.staging.upload(&context.enter()?, stream, (target, source), bytes) }
     }
 
     unsafe fn download(&self, target: *mut u8, source: u64, bytes: usize) -> Result<()> {
@@ -132,16 +150,18 @@ impl Queue for CudaQueue {
     }
 
     fn begin_capture(&self) -> Result<()> {
+        // A graph's stream runs nothing itself, and another thread's wait must not touch it.
+        self.0.context.in_flight.remove(None, self.0.handle);
         let mode = driver::CAPTURE_MODE_RELAXED;
         // SAFETY: the stream is live.
         self.0.with(|stream| unsafe { call!(cuStreamBeginCapture_v2(stream, mode)) })
     }
 
     fn end_capture(&self) -> Result<Box<dyn Recording>> {
-        let Resource { handle: stream, context, .. } = &self.0;
+        let Resource { handle: stream, context, .. } = self.0;
         // SAFETY: the stream and then the graph are live, and each result has its destructor.
         let executable = unsafe {
-            let end = |graph: &mut _| call!(cuStreamEndCapture(*stream, graph));
+            let end = |graph: &mut _| call!(cuStreamEndCapture(stream, graph));
             let graph = Resource::new(context, end, driver::cuGraphDestroy)?;
             let build = |built: &mut _| call!(cuGraphInstantiateWithFlags(built, graph.handle, 0));
             Resource::new(context, build, driver::cuGraphExecDestroy)?
@@ -150,7 +170,7 @@ impl Queue for CudaQueue {
     }
 
     fn time(&self, work: &mut dyn FnMut()) -> Result<Duration> {
-        let event = || CudaEvent::new(&self.0.context, driver::EVENT_WITH_TIMING);
+        let event = || CudaEvent::new(self.0.context, driver::EVENT_WITH_TIMING);
         let (start, end) = (event()?, event()?);
         start.record(self)?;
         work();
@@ -168,7 +188,7 @@ impl Queue for CudaQueue {
 pub struct CudaEvent(Resource);
 
 impl CudaEvent {
-    pub fn new(context: &Arc<Context>, flags: u32) -> Result<Self> {
+    pub fn new(context: &'static Context, flags: u32) -> Result<Self> {
         let create = |event: &mut _| call!(cuEventCreate(event, flags));
         // SAFETY: an event, with its destructor.
         unsafe { Resource::new(context, create, driver::cuEventDestroy_v2) }.map(Self)
