@@ -11,7 +11,7 @@
 
 use super::Real;
 pub use super::special::tanh;
-use super::special::{Normal, exp, normal};
+use super::special::{Normal, Precision, normal};
 
 /// Which one a layer has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,8 +52,8 @@ pub fn relu_backward<R: Real>(dy: R, y: R) -> R {
 
 /// `y`.
 #[inline(always)]
-pub fn sigmoid<R: Real>(z: R) -> R {
-    R::ONE / (R::ONE + exp(-z))
+pub fn sigmoid<R: Real>(z: R, precision: Precision) -> R {
+    precision.reciprocal(R::ONE + precision.exp(-z))
 }
 
 /// `dz`.
@@ -64,8 +64,8 @@ pub fn sigmoid_backward<R: Real>(dy: R, y: R) -> R {
 
 /// `y` and the slope `dy/dz` ([Hendrycks and Gimpel](https://arxiv.org/abs/1606.08415)).
 #[inline(always)]
-pub fn gelu<R: Real>(z: R) -> (R, R) {
-    let Normal { cumulative, density } = normal(z);
+pub fn gelu<R: Real>(z: R, precision: Precision) -> (R, R) {
+    let Normal { cumulative, density } = normal(z, precision);
     (z * cumulative, z.mul_add(density, cumulative))
 }
 
@@ -77,26 +77,26 @@ pub fn tanh_backward<R: Real>(dy: R, y: R) -> R {
 
 /// `y` and the slope `dy/dz`.
 #[inline(always)]
-pub fn silu<R: Real>(z: R) -> (R, R) {
-    times_sigmoid(z, z, R::ONE)
+pub fn silu<R: Real>(z: R, precision: Precision) -> (R, R) {
+    times_sigmoid(z, z, R::ONE, precision)
 }
 
 /// `y` and the slope `dy/dz` of GELU's tanh approximation, using `(1 + tanh(u/2))/2 = σ(u)`.
 #[inline(always)]
-pub fn gelu_tanh<R: Real>(z: R) -> (R, R) {
+pub fn gelu_tanh<R: Real>(z: R, precision: Precision) -> (R, R) {
     const LINEAR: f64 = 1.595_769_121_605_730_8;
     const CUBIC: f64 = LINEAR * 0.044_715;
     // σ(u) is exactly 0 or 1 long before this limit, and an infinite z² would make the slope 0·∞.
     let limit = R::from_f64(1e4);
     let square = if z * z > limit { limit } else { z * z };
     let polynomial = |cubic| square.mul_add(R::from_f64(cubic), R::from_f64(LINEAR));
-    times_sigmoid(z, z * polynomial(CUBIC), polynomial(3.0 * CUBIC))
+    times_sigmoid(z, z * polynomial(CUBIC), polynomial(3.0 * CUBIC), precision)
 }
 
 /// `z·σ(u)` and its slope, given `u` and its slope.
 #[inline(always)]
-fn times_sigmoid<R: Real>(z: R, u: R, u_slope: R) -> (R, R) {
-    let gate = sigmoid(u);
+fn times_sigmoid<R: Real>(z: R, u: R, u_slope: R, precision: Precision) -> (R, R) {
+    let gate = sigmoid(u, precision);
     let y = z * gate;
     (y, (y * (R::ONE - gate)).mul_add(u_slope, gate))
 }
@@ -105,7 +105,7 @@ fn times_sigmoid<R: Real>(z: R, u: R, u_slope: R) -> (R, R) {
 mod tests {
     use super::*;
 
-    type WithSlope<R> = fn(R) -> (R, R);
+    type WithSlope<R> = fn(R, Precision) -> (R, R);
     type Textbook<'a> = dyn Fn(f64) -> f64 + 'a;
 
     #[test]
@@ -114,11 +114,11 @@ mod tests {
         let functions: [(WithSlope<f64>, &Textbook); 3] = [
             (silu, &|z| z / (1.0 + (-z).exp())),
             (gelu_tanh, &|z| z / 2.0 * (1.0 + cubic(z).tanh())),
-            (|z| (tanh(z), tanh_backward(1.0, tanh(z))), &f64::tanh),
+            (|z, _| (tanh(z), tanh_backward(1.0, tanh(z))), &f64::tanh),
         ];
         for (function, textbook) in functions {
             for z in (-400..400).map(|step| f64::from(step) * 0.0313) {
-                let ((y, slope), h) = (function(z), 1e-5);
+                let ((y, slope), h) = (function(z, Precision::Full), 1e-5);
                 assert!((y - textbook(z)).abs() < 1e-14, "y at {z}");
                 let difference = (textbook(z + h) - textbook(z - h)) / (2.0 * h);
                 assert!((slope - difference).abs() < 1e-8, "the slope at {z}");
@@ -129,6 +129,7 @@ mod tests {
     #[test]
     fn the_largest_inputs_have_finite_slopes() {
         for function in [silu, gelu_tanh] as [WithSlope<f32>; 2] {
+            let function = |z| function(z, Precision::Full);
             assert_eq!([f32::MIN, f32::MAX].map(function), [(0.0, 0.0), (f32::MAX, 1.0)]);
             assert!(function(f32::NAN).0.is_nan() && function(f32::NAN).1.is_nan());
         }

@@ -137,6 +137,35 @@ pub fn ln<R: Real>(x: R) -> R {
     R::from_f32(k as f32).mul_add(R::from_f64(LN_2), t * series)
 }
 
+/// Which exponential and reciprocal a formula uses. It should be a constant where it is passed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Precision {
+    /// [`exp`] and IEEE division.
+    Full,
+    /// [`fast_exp`] and [`fast_reciprocal`].
+    Fast,
+}
+
+impl Precision {
+    /// For a result that is stored as `format`. Rounding to half precision hides the fast errors.
+    #[inline(always)]
+    pub const fn for_storing(format: Format) -> Self {
+        if format.is_half() { Self::Fast } else { Self::Full }
+    }
+
+    /// `eˣ`.
+    #[inline(always)]
+    pub fn exp<R: Real>(self, x: R) -> R {
+        if self == Self::Fast { fast_exp(x) } else { exp(x) }
+    }
+
+    /// `1/x`.
+    #[inline(always)]
+    pub fn reciprocal<R: Real>(self, x: R) -> R {
+        if self == Self::Fast { fast_reciprocal(x) } else { R::ONE / x }
+    }
+}
+
 /// The standard normal distribution at one point.
 #[derive(Clone, Copy, Debug)]
 pub struct Normal<R> {
@@ -148,22 +177,22 @@ pub struct Normal<R> {
 
 /// `Φ(z)` and `Φ′(z)`.
 #[inline(always)]
-pub fn normal<R: Real>(z: R) -> Normal<R> {
-    let density = exp(z * z * R::from_f64(-0.5)) * R::from_f64(0.398_942_280_401_432_7);
+pub fn normal<R: Real>(z: R, precision: Precision) -> Normal<R> {
+    let density = precision.exp(z * z * R::from_f64(-0.5)) * R::from_f64(0.398_942_280_401_432_7);
     let tail = if R::FORMAT == Format::F64 {
         tail_by_series(z.abs(), density)
     } else {
-        tail_by_polynomial(z.abs(), density)
+        tail_by_polynomial(z.abs(), density, precision)
     };
     Normal { cumulative: if z < R::ZERO { tail } else { R::ONE - tail }, density }
 }
 
 /// `1 − Φ(z)` for `z ≥ 0`, within 7.5·10⁻⁸: Abramowitz and Stegun, formula 26.2.17.
 #[inline(always)]
-fn tail_by_polynomial<R: Real>(z: R, density: R) -> R {
+fn tail_by_polynomial<R: Real>(z: R, density: R, precision: Precision) -> R {
     const COEFFICIENTS: [f64; 5] =
         [1.330_274_429, -1.821_255_978, 1.781_477_937, -0.356_563_782, 0.319_381_530];
-    let t = R::ONE / z.mul_add(R::from_f64(0.231_641_9), R::ONE);
+    let t = precision.reciprocal(z.mul_add(R::from_f64(0.231_641_9), R::ONE));
     let mut polynomial = R::ZERO;
     for coefficient in COEFFICIENTS {
         polynomial = polynomial.mul_add(t, R::from_f64(coefficient));
@@ -219,6 +248,9 @@ mod tests {
 
     #[test]
     fn the_normal_distribution_matches_its_tables() {
+        fn normal<R: Real>(z: R) -> Normal<R> {
+            super::normal(z, Precision::Full)
+        }
         for (z, expected) in [
             (0.0, 0.5),
             (0.5, 0.691_462_461_274_013_1),

@@ -7,6 +7,7 @@ use crate::collective::matrix::job::Job;
 use crate::collective::matrix::tile::{Team, Tile, moved};
 use crate::rules::Stored;
 use crate::rules::activation::{Activation, gelu, relu, relu_backward, sigmoid, sigmoid_backward};
+use crate::rules::special::Precision;
 
 /// `y = φ(z)` for the cell at `at`. It saves the slopes if the backward pass needs them.
 ///
@@ -18,11 +19,11 @@ pub unsafe fn activate<T: Stored>(epilogue: &Epilogue, at: [u32; 2], cell: Cell<
     match epilogue.activation {
         Activation::None => cell,
         Activation::Relu => Cell::from_fn(|i| relu(z[i])),
-        Activation::Sigmoid => Cell::from_fn(|i| sigmoid(z[i])),
+        Activation::Sigmoid => Cell::from_fn(|i| sigmoid(z[i], Precision::Full)),
         Activation::Gelu => {
             let mut slopes = z;
             let y = Cell::from_fn(|i| {
-                let (y, slope) = gelu(z[i]);
+                let (y, slope) = gelu(z[i], Precision::Full);
                 slopes[i] = slope;
                 y
             });
