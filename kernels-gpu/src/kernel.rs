@@ -31,6 +31,11 @@ impl Bounds {
             target: Target::Portable,
         }
     }
+
+    /// The blocks of an element-wise kernel that cover a single tensor of `len` elements.
+    pub const fn blocks_for(&self, len: u64) -> u64 {
+        len.div_ceil((crate::abi::CHUNK_LEN / self.blocks_per_chunk) as u64)
+    }
 }
 
 /// The GPUs that run a kernel.

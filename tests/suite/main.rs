@@ -14,6 +14,7 @@ mod distributed;
 mod files;
 mod graph;
 mod huge;
+mod layers;
 mod loss_scaler;
 mod memory;
 mod mlp;

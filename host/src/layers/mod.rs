@@ -1,1 +1,17 @@
 //! The layers of a transformer, each with its backward pass.
+//!
+//! A layer is a small struct of settings, whose `forward` and `backward` take a stream and a struct
+//! of tensors. The caller owns every buffer, and a gradient that is not asked for is not computed.
+//!
+//! They take `f32`, `f16` and `bf16` at any alignment, compute in `f32` and round once. Results
+//! repeat bit for bit. Once its kernels are loaded a call neither waits nor allocates, and it can be
+//! captured in a [`Graph`](crate::Graph).
+
+mod element_wise;
+mod embedding;
+mod gated;
+mod rotary;
+
+pub use embedding::{Embedding, EmbeddingBackward, EmbeddingForward};
+pub use gated::{Gated, GatedBackward, GatedForward};
+pub use rotary::{Rotary, RotaryTensors};

@@ -21,24 +21,32 @@
 
 mod control;
 mod cross_entropy;
+mod embedding;
+mod gated;
 mod linear;
 mod matrix;
 mod mlp;
 mod norm;
 mod pointer;
 mod ranks;
+mod rotary;
+mod sort;
 mod table;
 mod update;
 mod weight_norm;
 
 pub use control::*;
 pub use cross_entropy::*;
+pub use embedding::*;
+pub use gated::*;
 pub use linear::*;
 pub use matrix::*;
 pub use mlp::*;
 pub use norm::*;
 pub use pointer::*;
 pub use ranks::*;
+pub use rotary::*;
+pub use sort::*;
 pub use table::*;
 pub use update::*;
 pub use weight_norm::*;

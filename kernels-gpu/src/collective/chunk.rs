@@ -1,7 +1,8 @@
-//! The multi-tensor loop: any number of tensors in one launch, of any length and alignment.
+//! The element-wise loop, over one tensor or a whole list of them, of any length and alignment.
 //!
-//! A block takes a [`Span`] of one chunk. Which thread gets which element, and in what order,
-//! depends only on the element's index, so sums have the same bits at every alignment.
+//! A block takes a [`Span`]: part of one chunk of a list, or of a single tensor. Which thread gets
+//! which element, and in what order, depends only on the element's index, so sums have the same bits
+//! at every alignment.
 
 use super::pack::Pack;
 use crate::abi::{CHUNK_LEN, Chunk, MAX_BLOCKS_PER_CHUNK, Operand, Ptr};
@@ -70,6 +71,12 @@ impl<const THREADS: u32, const LANES: usize, const PACKS: usize> Tiling<THREADS,
         Bounds { blocks_per_chunk, ..Bounds::new(THREADS, min_blocks, shared_bytes) }
     }
 
+    /// Bounds for a kernel over a single tensor, which has no reduction.
+    pub const fn single_bounds(min_blocks: u32) -> Bounds {
+        assert!(CHUNK_LEN.is_multiple_of(Self::SPAN_LEN));
+        Bounds { blocks_per_chunk: Self::BLOCKS_PER_CHUNK, ..Bounds::new(THREADS, min_blocks, 0) }
+    }
+
     /// The span of block number `block`.
     ///
     /// # Safety
@@ -81,6 +88,14 @@ impl<const THREADS: u32, const LANES: usize, const PACKS: usize> Tiling<THREADS,
         let offset = block % Self::BLOCKS_PER_CHUNK * Self::SPAN_LEN;
         let len = chunk.len.saturating_sub(offset).min(Self::SPAN_LEN);
         Span { tensor: chunk.tensor, start: chunk.start + u64::from(offset), len }
+    }
+
+    /// This block's span of a single tensor of `len` elements, which needs no table of chunks. The
+    /// launch has [`Bounds::blocks_for`] that length.
+    #[inline(always)]
+    pub fn span_of_single(len: u64) -> Span {
+        let start = u64::from(thread::block_idx_x()) * u64::from(Self::SPAN_LEN);
+        Span { tensor: 0, start, len: len.saturating_sub(start).min(Self::SPAN_LEN.into()) as u32 }
     }
 
     /// Whether every pack of `span` is whole.
@@ -181,6 +196,15 @@ impl<const THREADS: u32, const LANES: usize, const PACKS: usize> Tiling<THREADS,
                 offset += Self::STRIDE - LANES as u32;
             }
         }
+    }
+}
+
+impl<const THREADS: u32, const LANES: usize> Tiling<THREADS, LANES, 1> {
+    /// Where this thread's one pack starts in a single tensor of `len` elements, if it has one.
+    #[inline(always)]
+    pub fn own_pack(len: u64) -> Option<u64> {
+        let (span, offset) = (Self::span_of_single(len), thread::thread_idx_x() * LANES as u32);
+        (offset < span.len).then_some(span.start + u64::from(offset))
     }
 }
 

@@ -1,5 +1,7 @@
 //! What a block's threads do together, written once for every kernel.
 
+// Only the layers work on a single tensor.
+#[cfg_attr(not(feature = "layers"), allow(dead_code))]
 pub mod chunk;
 pub mod matrix;
 pub mod pack;

@@ -151,17 +151,17 @@ pub unsafe fn load_shared<R: Real>(index: u32) -> R {
 /// # Safety
 /// `values[range]` is live, nothing is writing it, and it ends below 2³¹.
 #[inline(always)]
-pub unsafe fn strided<R: Real, const IN_FLIGHT: usize>(
+pub unsafe fn strided<R: Copy + Default, const IN_FLIGHT: usize>(
     values: Ptr<R>,
     range: Range<u32>,
     rank: u32,
     stride: u32,
     merge: impl Fn(R, R) -> R,
 ) -> R {
-    let mut total = R::ZERO;
+    let mut total = R::default();
     let mut first = range.start + rank;
     while first < range.end {
-        let mut loaded = [R::ZERO; IN_FLIGHT];
+        let mut loaded = [R::default(); IN_FLIGHT];
         for i in 0..IN_FLIGHT {
             let index = first + i as u32 * stride;
             if index < range.end {
@@ -169,7 +169,7 @@ pub unsafe fn strided<R: Real, const IN_FLIGHT: usize>(
                 loaded[i] = unsafe { values.read(index) };
             }
         }
-        total = merge(total, loaded.into_iter().fold(R::ZERO, &merge));
+        total = merge(total, loaded.into_iter().fold(R::default(), &merge));
         first += IN_FLIGHT as u32 * stride;
     }
     total

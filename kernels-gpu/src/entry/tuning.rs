@@ -28,6 +28,11 @@ pub const EIGHT_BIT: Bounds = EightBitTiling::bounds(6);
 pub type LinearTiling = Tiling<256, 4, 2>;
 pub const LINEAR: Bounds = LinearTiling::bounds(4);
 
+/// The element-wise layers read two or three tensors, and wait for no table first, so one pack of
+/// each keeps enough in flight.
+#[cfg(feature = "layers")]
+pub type OnePackTiling<const N: usize> = Tiling<256, N, 1>;
+
 /// A norm reads one tensor and pays for a reduction, so a block takes a whole chunk. Half the
 /// threads are 5% slower on GPT-2 on an H100.
 pub type NormTiling = Tiling<256, 4, 8>;

@@ -16,6 +16,8 @@ macro_rules! families {
 
 mod cross_entropies;
 #[cfg(feature = "layers")]
+mod element_wise_layers;
+#[cfg(feature = "layers")]
 mod layers;
 mod matrices;
 mod optimizers;
@@ -24,6 +26,8 @@ mod weight_norms;
 
 families! {
     cross_entropies;
+    #[cfg(feature = "layers")]
+    element_wise_layers;
     #[cfg(feature = "layers")]
     #[allow(unused_imports)]
     layers;

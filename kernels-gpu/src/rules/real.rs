@@ -10,6 +10,7 @@ use crate::device::math;
 #[allow(missing_docs)]
 pub trait Real:
     Copy
+    + Default
     + PartialOrd
     + Add<Output = Self>
     + Sub<Output = Self>

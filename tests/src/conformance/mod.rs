@@ -2,6 +2,7 @@
 
 mod case;
 mod compare;
+mod layers;
 mod linear;
 mod loss_scale;
 mod mlp;
@@ -40,6 +41,9 @@ fn dispatch(case: &Case, stream: &Stream, tensors: &mut Tensors) -> Result<()> {
         "train" => train::train,
         "weight_norm" => weight_norm::weight_norm,
         "mlp" => mlp::mlp,
+        "rope" => layers::rope,
+        "gated" => layers::gated,
+        "embedding" => layers::embedding,
         unknown => bail!("unknown operation `{unknown}`"),
     };
     operation(case, stream, tensors)
