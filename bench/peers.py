@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times PyTorch, and Apex where it can be imported, on the benchmark's workloads.
+"""Times PyTorch, and Apex and Liger where they can be imported, on the benchmark's workloads.
 
 Each figure is microseconds, the median of 7 batches between CUDA events: `eager` includes the
 host's launch cost; `graph` replays a CUDA graph and is the figure to beat.
@@ -12,10 +12,10 @@ from typing import TypeVar
 
 import torch
 
-from peer_parts import mlp, multi, weight_norm
+from peer_parts import layers, mlp, multi, weight_norm
 from peer_parts.timing import Recorder
 
-PARTS = ("multi", "weight_norm", "weight_norm_compile", "adam_compile", *mlp.PARTS)
+PARTS = ("multi", "weight_norm", "weight_norm_compile", "adam_compile", "layers", *mlp.PARTS)
 
 # Compiling an optimizer's step takes minutes, and longer the more tensors it has.
 COMPILED_WORKS = ("gpt2", "resnet50")
@@ -38,8 +38,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--works",
         nargs="+",
-        help="only the models and networks whose names contain one of these; by default all, "
-        f"but {' and '.join(COMPILED_WORKS)} for adam_compile",
+        help="only the models, networks and layers whose names contain one of these; by default "
+        f"all, but {' and '.join(COMPILED_WORKS)} for adam_compile",
     )
     parser.add_argument(
         "--networks",
@@ -47,6 +47,13 @@ def parse_arguments() -> argparse.Namespace:
         type=mlp.parse_work,
         default=[],
         help="more MLPs, like '[1024, 512] batch 4096 float16'",
+    )
+    parser.add_argument(
+        "--peers",
+        nargs="+",
+        choices=layers.PEERS,
+        default=layers.PEERS,
+        help="only these peers of the layers",
     )
     arguments = parser.parse_args()
     arguments.parts = arguments.parts or ([] if arguments.networks else ["multi"])
@@ -83,6 +90,8 @@ def main() -> None:
     listed = [name for part in mlp.PARTS if part in arguments.parts for name in mlp.PARTS[part]]
     for network in chosen([*map(mlp.parse_work, listed), *arguments.networks], arguments.works):
         mlp.run(recorder, network)
+    if "layers" in arguments.parts:
+        layers.run(recorder, arguments.works, arguments.peers)
     if "weight_norm_compile" in arguments.parts:
         weight_norm.run_compiled(recorder)
     if "adam_compile" in arguments.parts:

@@ -6,8 +6,8 @@ from types import ModuleType
 import torch
 
 
-def apex_extension(name: str) -> ModuleType | None:
-    """One of Apex's compiled modules, if it is installed."""
+def optional_module(name: str) -> ModuleType | None:
+    """A peer's module, such as one of Apex's, if it is installed."""
     try:
         return importlib.import_module(name)
     except ImportError:

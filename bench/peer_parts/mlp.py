@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from . import apex_extension
+from . import optional_module
 from .timing import Recorder, Run
 
 # src/mlp.rs has the same two lists.
@@ -117,7 +117,7 @@ def run(recorder: Recorder, work: Work) -> None:
     network = GeluNetwork(work) if gelu else ReluNetwork(work)
     flops = 2 * work.batch * sum(w.numel() for w in network.weights)
     peers: dict[str, tuple[Run, Run]] = {"torch": (network.forward, network.both)}
-    apex = apex_extension("mlp_cuda")
+    apex = optional_module("mlp_cuda")
     if apex and not gelu and work.dtype != "bfloat16":
         peers["apex"] = network.in_apex(apex)
     torch.backends.cuda.matmul.allow_tf32 = "tf32" in work.options

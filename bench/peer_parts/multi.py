@@ -6,7 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from . import apex_extension, compile_for_many_shapes
+from . import compile_for_many_shapes, optional_module
 from .timing import Recorder, Run
 
 # The least bytes that each operation must move for one element.
@@ -175,7 +175,7 @@ def apex_cases(apex: ModuleType, t: Tensors) -> list[Case]:
 def run(recorder: Recorder, work: str, lengths: list[int]) -> None:
     tensors, elements = Tensors(lengths), sum(lengths)
     cases = torch_cases(tensors)
-    if apex := apex_extension("amp_C"):
+    if apex := optional_module("amp_C"):
         cases += apex_cases(apex, tensors)
     unroll = 1 if elements > 2e8 else 4
     for op, peer, case in cases:

@@ -44,6 +44,14 @@ def timed_in_graph(run: Run, unroll: int, rest: float) -> float:
     return timed(graph.replay) / unroll
 
 
+def kernels_alone(run: Run) -> float:
+    """The microseconds of one run's kernels, without the gaps between them."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        torch.cuda.synchronize()
+    return float(sum(event.self_device_time_total for event in profile.key_averages()))
+
+
 class Recorder:
     """Rewrites its file after every row, so that an interrupted run keeps what it measured."""
 
@@ -61,12 +69,15 @@ class Recorder:
         least_bytes: int = 0,
         flops: int = 0,
         unroll: int = 1,
+        capture: bool = True,
     ) -> None:
+        """Without `capture`, for work that waits for the device, `graph` is its kernels' sum."""
         row: dict[str, object] = {"work": work, "op": op, "peer": peer}
         row |= {"bytes": least_bytes, "flops": flops}
         try:
             row["eager"] = timed(run)
-            row["graph"] = timed_in_graph(run, unroll, REST_SECONDS if flops else 0)
+            rest = REST_SECONDS if flops else 0
+            row["graph"] = timed_in_graph(run, unroll, rest) if capture else kernels_alone(run)
         except Exception as error:  # One peer's failure is a result, and must not end the run.
             row["error"] = str(error)[:200]
         self.rows.append(row)

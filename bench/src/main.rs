@@ -2,6 +2,7 @@
 
 mod data;
 mod host;
+mod layers;
 mod mlp;
 mod multi;
 mod timer;
@@ -44,6 +45,8 @@ enum Part {
     Mlp,
     /// MLPs of other shapes, types and kernels.
     MlpMore,
+    /// The transformer layers.
+    Layers,
 }
 
 fn main() -> Result<()> {
@@ -69,6 +72,9 @@ fn main() -> Result<()> {
     let names = lists.into_iter().filter(|&(part, _)| wanted(part)).flat_map(|(_, names)| names);
     let listed = names.map(|name| name.parse()).collect::<Result<_>>()?;
     mlp::run(&mut timer, [listed, arguments.networks.clone()].concat())?;
+    if wanted(Part::Layers) {
+        layers::run(&mut timer)?;
+    }
     if wanted(Part::Host) {
         host::run(&mut timer)?;
     }

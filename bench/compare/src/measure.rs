@@ -9,25 +9,29 @@ use clap::Args;
 use clap::builder::PossibleValuesParser;
 
 const OUR_PARTS: &[&str] =
-    &["multi", "host", "weight_norm", "weight_norm_sweep", "mlp", "mlp_more"];
+    &["multi", "host", "weight_norm", "weight_norm_sweep", "mlp", "mlp_more", "layers"];
 /// The peers' parts that take seconds, and so run by default.
-const QUICK_PARTS: &[&str] = &["multi", "weight_norm", "mlp", "mlp_more"];
+const QUICK_PARTS: &[&str] = &["multi", "weight_norm", "mlp", "mlp_more", "layers"];
 const REQUESTED_PARTS: &[&str] = &["weight_norm_compile", "adam_compile"];
 
 #[derive(Args)]
 pub struct Options {
-    /// What to measure. By default all of fusedstep, and the peers that need no compiling.
+    /// What to measure. By default all of fusedstep, and the peers that take seconds.
     #[arg(long, num_args = 1..)]
     #[arg(value_parser = PossibleValuesParser::new([OUR_PARTS, REQUESTED_PARTS].concat()))]
     parts: Vec<String>,
-    /// Only the models and networks whose names contain one of these.
+    /// Only the models, networks and layers whose names contain one of these. A layer's name is its
+    /// operation and its shape, like `rms-norm-both 16384x4096`.
     #[arg(long, num_args = 1..)]
     works: Vec<String>,
     /// More MLPs, like `[1024, 512] batch 4096 float16`, then any of gelu, tf32, portable, unfused.
     /// Without `--parts`, nothing else is measured.
     #[arg(long, num_args = 1..)]
     networks: Vec<String>,
-    /// Leave out PyTorch and Apex.
+    /// Only these peers of the layers.
+    #[arg(long, num_args = 1.., value_parser = ["torch", "liger", "compile"])]
+    peers: Vec<String>,
+    /// Leave out all the peers.
     #[arg(long)]
     no_peers: bool,
     /// Where peers.py is.
@@ -92,7 +96,11 @@ fn peers(options: &Options, file: &Path) -> Result<()> {
         return Ok(());
     }
     let mut python = Command::new("python3");
-    options.finish(python.arg(&options.script).arg(file).arg("--parts").args(parts))
+    python.arg(&options.script).arg(file).arg("--parts").args(parts);
+    if !options.peers.is_empty() {
+        python.arg("--peers").args(&options.peers);
+    }
+    options.finish(&mut python)
 }
 
 #[cfg(test)]
@@ -101,7 +109,14 @@ mod tests {
 
     fn options(parts: &[&str]) -> Options {
         let parts = parts.iter().map(ToString::to_string).collect();
-        Options { parts, works: vec![], networks: vec![], no_peers: false, script: PathBuf::new() }
+        Options {
+            parts,
+            works: vec![],
+            networks: vec![],
+            peers: vec![],
+            no_peers: false,
+            script: PathBuf::new(),
+        }
     }
 
     #[test]

@@ -1,0 +1,16 @@
+//! The transformer layers, in `bf16`, on the shapes that `peer_parts/layers.py` gives their peers.
+
+mod element_wise;
+mod rig;
+
+use anyhow::Result;
+
+use self::rig::Rig;
+use crate::timer::Timer;
+
+pub fn run(timer: &mut Timer<'_>) -> Result<()> {
+    let rig = &mut Rig::new(timer)?;
+    element_wise::rotary(rig)?;
+    element_wise::gated(rig)?;
+    element_wise::embedding(rig)
+}
