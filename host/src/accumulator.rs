@@ -2,8 +2,11 @@
 
 use std::fmt;
 
+use fusedstep_kernels::list;
+
 use crate::memory::Arena;
 use crate::ops::{self, Axpby, AxpbyTensors, Scalar};
+use crate::plan::{collect_tensors, count_chunks};
 use crate::{Plan, Result, Stream, TensorRef, View, ViewMut};
 
 /// Sums the gradients of several micro-batches in `f32`, whatever their own types.
@@ -29,10 +32,17 @@ pub struct GradAccumulator {
 }
 
 impl GradAccumulator {
-    /// Zeros for gradients with these lengths. Waits for `stream`.
+    /// Zeros for gradients with these lengths, within the limits of a [`Plan`]. It compiles the
+    /// kernels and waits for `stream`, so that no later call has to.
     pub fn new(stream: &Stream, lengths: impl IntoIterator<Item = usize>) -> Result<Self> {
+        let lengths = collect_tensors(lengths)?;
+        count_chunks(&lengths)?;
+        // The sums come first: if they do not fit, the plan's tables would be made for nothing.
+        let sums = Arena::zeroed(stream, "accumulated gradients", lengths.iter().copied())?;
         let plan = Plan::new(stream, lengths)?;
-        let sums = Arena::zeroed(stream, "accumulated gradients", plan.lengths().iter().copied())?;
+        for kernel in [&list::axpby::apply.entry, &list::zero::apply.entry] {
+            stream.device().backend().load(kernel)?;
+        }
         Ok(Self { plan, sums })
     }
 

@@ -67,8 +67,12 @@ pub struct ScalerStatus {
 }
 
 impl LossScaler {
-    /// A scaler with these settings. Waits for `stream`.
+    /// A scaler with these settings. It compiles the kernels and waits for `stream`.
     pub fn new(stream: &Stream, settings: LossScale) -> Result<Self> {
+        let unscale = [&list::scale::apply.entry, &list::scale_f64::apply.entry];
+        for kernel in unscale.into_iter().chain([&list::control::update_scaler.entry]) {
+            stream.device().backend().load(kernel)?;
+        }
         Ok(Self {
             cell: Arc::new(Array::from_slice(stream, "a loss scaler", &[settings.to_scaler()?])?),
             unscaled: Unscaled::No,

@@ -15,6 +15,7 @@ mod files;
 mod graph;
 mod huge;
 mod layers;
+mod limits;
 mod loss_scaler;
 mod memory;
 mod mlp;

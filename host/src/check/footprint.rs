@@ -1,6 +1,7 @@
 //! The bytes that one call reads and writes, and the test that its writes overlap nothing.
 
 use super::label::Label;
+use crate::memory::host_vec;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -35,6 +36,18 @@ impl Footprint {
         let (known_writes, sorted_writes) =
             (Vec::with_capacity(tensors), Vec::with_capacity(tensors));
         Self { reads, writes, known_writes, sorted_writes, may_overlap: false }
+    }
+
+    /// Like [`Self::with_capacity`], for a list so long that the host may have no room.
+    pub fn try_with_capacity(tensors: usize) -> Result<Self> {
+        const WHAT: &str = "the checks on a list of tensors";
+        Ok(Self {
+            reads: host_vec(WHAT, tensors)?,
+            writes: host_vec(WHAT, tensors)?,
+            known_writes: host_vec(WHAT, tensors)?,
+            sorted_writes: host_vec(WHAT, tensors)?,
+            may_overlap: false,
+        })
     }
 
     pub fn clear(&mut self) {

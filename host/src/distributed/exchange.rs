@@ -22,14 +22,15 @@ struct Bucket {
 /// same on every rank whatever types its gradients have and whichever it lacks.
 pub struct Exchange {
     pub shares: Shares,
-    /// This rank's own bucket, and after it one that the other ranks' shares take in turn.
+    /// This rank's own bucket, and then one more, which is reused for each other rank's share.
     sums: Array<f32>,
     buckets: Vec<Bucket>,
     /// Where each tensor starts in `sums`.
     starts: Vec<usize>,
-    /// The squared norm, and then each tensor's votes.
+    /// The squared norm, and then each tensor's votes: the number of ranks that had its gradient.
     tally: Array<f32>,
-    /// Without sharding all ranks have the whole norm, and the first speaks for them.
+    /// Whether this rank adds its squared norm to the tally. Without sharding every rank has the
+    /// whole norm, so only rank 0 does.
     adds_norm: bool,
     /// One over the number of ranks.
     weight: f32,

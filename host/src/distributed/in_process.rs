@@ -1,12 +1,12 @@
 //! Collectives between threads, through the host's memory.
 
-use std::fmt;
+use std::collections::BTreeMap;
 use std::iter::zip;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::{fmt, mem};
 
 use super::{Communicator, check_rank};
-use crate::{Error, Result, Stream, ViewMut};
+use crate::{Error, Result, Stream, ViewMut, settings};
 
 /// A [`Communicator`] for testing, whose ranks are threads. They may use any devices, emulators
 /// included, and may share one. Clones are handles to the same rank.
@@ -18,11 +18,47 @@ use crate::{Error, Result, Stream, ViewMut};
 pub struct InProcess {
     rank: usize,
     size: usize,
-    /// To and from each rank, this one included.
-    links: Arc<Mutex<Vec<Link>>>,
+    seat: Arc<Seat>,
 }
 
-type Link = (Sender<Arc<Message>>, Receiver<Arc<Message>>);
+/// The most ranks in a group. Each is a thread, and reads every other's message in each call.
+const MAX_RANKS: usize = 4096;
+
+/// One rank's place in a group. Dropping it tells the others that the rank has gone.
+struct Seat {
+    rank: usize,
+    group: Arc<Group>,
+    /// Held for a whole call, in case two threads use clones of one rank.
+    in_call: Mutex<()>,
+}
+
+struct Group {
+    round: Mutex<Round>,
+    changed: Condvar,
+}
+
+/// One collective call, as the ranks arrive at it.
+#[derive(Default)]
+struct Round {
+    number: u64,
+    /// By rank.
+    posted: BTreeMap<usize, Message>,
+    /// The messages of the round before. No rank can be two rounds behind, so those are all it needs.
+    finished: Arc<Vec<Message>>,
+    /// The first rank that was dropped. No round can finish after that.
+    gone: Option<usize>,
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        lock(&self.group.round).gone.get_or_insert(self.rank);
+        self.group.changed.notify_all();
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 struct Message {
     call: Call,
@@ -38,34 +74,43 @@ enum Call {
 }
 
 impl InProcess {
-    /// The ends of `size` ranks, in order. Give each to its own thread.
+    /// One handle for each of `size` ranks, in order. Give each to its own thread.
+    ///
+    /// # Panics
+    /// If there are more than 4,096 ranks. [`try_group`](Self::try_group) returns an error instead.
     pub fn group(size: usize) -> Vec<Self> {
-        let mut receivers: Vec<Vec<_>> = (0..size).map(|_| Vec::new()).collect();
-        let mut connect = |to: usize| {
-            let (sender, receiver) = mpsc::channel();
-            receivers[to].push(receiver);
-            sender
-        };
-        let senders: Vec<Vec<_>> =
-            (0..size).map(|_| (0..size).map(&mut connect).collect()).collect();
-        let end = |(rank, (senders, receivers))| Self {
-            rank,
-            size,
-            links: Arc::new(Mutex::new(zip(senders, receivers).collect())),
-        };
-        zip(senders, receivers).enumerate().map(end).collect()
+        Self::try_group(size).unwrap_or_else(|error| panic!("{error}"))
     }
 
-    /// Every rank's message, in order.
-    fn meet(&self, message: Message) -> Result<Vec<Arc<Message>>> {
-        let links = self.links.lock().unwrap_or_else(PoisonError::into_inner);
-        let message = Arc::new(message);
-        // A rank that has gone is noticed below.
-        links.iter().for_each(|(sender, _)| drop(sender.send(message.clone())));
-        let received: Vec<_> = links.iter().map(|(_, receiver)| receiver.recv()).collect();
-        let all = received.into_iter().enumerate();
-        let all = all.map(|(rank, message)| message.map_err(|_| Error::RankFailed { rank }));
-        let all = all.collect::<Result<Vec<_>>>()?;
+    /// Like [`group`](Self::group), for a `size` that comes from outside the program.
+    ///
+    /// # Errors
+    /// [`Error::InvalidSetting`] if there are more than 4,096 ranks.
+    pub fn try_group(size: usize) -> Result<Vec<Self>> {
+        settings::require("size", size, size <= MAX_RANKS, "at most 4096, the limit on ranks")?;
+        let group = Arc::new(Group { round: Mutex::default(), changed: Condvar::new() });
+        let seat = |rank| Arc::new(Seat { rank, group: group.clone(), in_call: Mutex::default() });
+        Ok((0..size).map(|rank| Self { rank, size, seat: seat(rank) }).collect())
+    }
+
+    /// Waits for all ranks, and returns every rank's message, in order.
+    fn meet(&self, message: Message) -> Result<Arc<Vec<Message>>> {
+        let (_in_call, group) = (lock(&self.seat.in_call), &self.seat.group);
+        let mut round = lock(&group.round);
+        let number = round.number;
+        round.posted.insert(self.rank, message);
+        if round.posted.len() == self.size && round.gone.is_none() {
+            round.finished = Arc::new(mem::take(&mut round.posted).into_values().collect());
+            round.number += 1;
+            group.changed.notify_all();
+        }
+        let waiting = |round: &mut Round| round.number == number && round.gone.is_none();
+        let round =
+            group.changed.wait_while(round, waiting).unwrap_or_else(PoisonError::into_inner);
+        if let Some(rank) = round.gone.filter(|_| round.number == number) {
+            return Err(Error::RankFailed { rank });
+        }
+        let all = round.finished.clone();
         match all.iter().position(|message| message.call != all[0].call) {
             Some(rank) => Err(Error::RanksDiffer { rank, what: "the call that it is making" }),
             None => Ok(all),

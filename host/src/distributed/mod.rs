@@ -44,7 +44,7 @@ pub(crate) use self::shares::Mode;
 use self::shares::Shares;
 use crate::{Error, Result, Stream, TensorMut, ViewMut, settings};
 
-/// One rank's end of the collective operations.
+/// The collective operations, as one rank calls them.
 ///
 /// All ranks make the same calls in the same order, with the same lengths and roots. A call takes
 /// effect in the order of `stream`, and need not wait for it. A view may be refused on any other
@@ -69,7 +69,7 @@ pub trait Communicator: Send + Sync + 'static {
 }
 
 /// Gives every rank the `tensors` of rank 0, so that all can start from the same parameters.
-/// Waits for all ranks, and then queues the copy.
+/// Waits for all ranks, and for the copy.
 ///
 /// # Errors
 /// It fails on all ranks or none: [`Error::RanksDiffer`] unless the tensors' lengths and types
@@ -88,10 +88,14 @@ pub fn copy_from_first<'t>(
     let kinds: Vec<_> = tensors.iter().map(|tensor| (tensor.dtype(), tensor.len())).collect();
     let prints = vec![Fingerprint::of("its tensors' order, lengths or types", kinds)];
     let ranks: &dyn Communicator = ranks;
-    Peers::new(stream, ranks)?.agree(stream, "copy_from_first", checked.map(|()| ((), prints)))?;
+    let peers = Peers::new(stream, ranks)?;
+    peers.agree(stream, "copy_from_first", checked.map(|()| ((), prints)))?;
 
     let mut views = tensors.iter().map(|tensor| (0, ViewMut::new(tensor.region.as_bytes())));
-    ranks.broadcast(stream, &mut views)
+    ranks.broadcast(stream, &mut views)?;
+    // Dropping `peers` frees memory. With a thread for each GPU, a free between two ranks' launches
+    // of one collective can deadlock NCCL, so it comes only once the broadcast has finished.
+    stream.synchronize()
 }
 
 fn check_rank(setting: &str, rank: usize, size: usize) -> Result<usize> {

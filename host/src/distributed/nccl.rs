@@ -37,21 +37,19 @@ impl NcclId {
 /// [`Graph`](crate::Graph) can hold them. Clones are handles to the same rank, and dropping the
 /// last may wait for the other ranks to drop theirs.
 ///
+/// Give each GPU its own process. Threads share the driver's locks, so one thread that frees memory
+/// or compiles a kernel while another has yet to launch its side of a collective can deadlock both.
+///
 /// ```no_run
 /// use fusedstep::Device;
 /// use fusedstep::distributed::{Nccl, NcclId};
 ///
-/// let id = NcclId::new()?;
-/// std::thread::scope(|threads| {
-///     for rank in 0..2 {
-///         threads.spawn(move || {
-///             // SAFETY: both ranks run this closure, and so make the same calls.
-///             let ranks = unsafe { Nccl::join(&Device::cuda(rank as u32)?, id, rank, 2) }?;
-///             // Build an optimizer with `.sharded(ranks)`, and train.
-///             fusedstep::Result::<()>::Ok(())
-///         });
-///     }
-/// });
+/// # let from_launcher = || (NcclId([0; 128]), 0, 2);
+/// // One process called `NcclId::new`, and your launcher passed its bytes to the others.
+/// let (id, rank, size) = from_launcher();
+/// // SAFETY: every rank runs this program, and so makes the same calls.
+/// let ranks = unsafe { Nccl::join(&Device::cuda(rank as u32)?, id, rank, size) }?;
+/// // Build an optimizer with `.sharded(ranks)`, and train.
 /// # Ok::<(), fusedstep::Error>(())
 /// ```
 #[derive(Clone)]
@@ -92,7 +90,8 @@ impl Nccl {
     /// call that meets a different one may overrun its buffers. The calls are an optimizer's
     /// `build`, `step`, `save` and `load`, replays of its steps,
     /// [`copy_from_first`](super::copy_from_first), and those of [`Communicator`], whose lengths
-    /// and roots must match too.
+    /// and roots must match too. A step that one rank captures in a graph is captured on all, and all
+    /// then replay it together: NCCL cannot pair a replay with an eager call.
     ///
     /// # Errors
     /// [`Error::Nccl`], also if there is no `libnccl.so` to load or two ranks share a GPU.

@@ -6,10 +6,13 @@ use std::sync::Arc;
 
 use super::{Communicator, check_rank};
 use crate::memory::Array;
-use crate::{Error, Result, Stream, ViewMut};
+use crate::{Error, Result, Stream, TensorRef, ViewMut};
 
 /// The most that passes between hosts at once.
-const POSTBOX_BYTES: usize = 1 << 20;
+const MESSAGE_BYTES: usize = 1 << 20;
+
+/// How much of a tensor is on the host at once while its checksum is taken.
+const CHECKSUM_PIECE_BYTES: usize = 4 << 20;
 
 /// Something that must be the same on all ranks, and what an error calls it.
 pub struct Fingerprint(&'static str, u32);
@@ -19,31 +22,47 @@ impl Fingerprint {
     pub fn of(what: &'static str, value: impl Debug) -> Self {
         Self(what, crc32fast::hash(format!("{value:?}").as_bytes()))
     }
+
+    /// A checksum of every bit of `tensors`, which are copied to the host a piece at a time.
+    /// A summary such as a norm would miss weights that differ only in their order or signs.
+    #[allow(dead_code)]
+    pub fn of_bits(what: &'static str, stream: &Stream, tensors: &[TensorRef<'_>]) -> Result<Self> {
+        let mut hasher = crc32fast::Hasher::new();
+        for bytes in tensors.iter().map(|tensor| tensor.region.as_bytes()) {
+            for start in (0..bytes.len()).step_by(CHECKSUM_PIECE_BYTES) {
+                let end = bytes.len().min(start + CHECKSUM_PIECE_BYTES);
+                hasher.update(&bytes.slice(start..end)?.to_vec(stream)?);
+            }
+        }
+        Ok(Self(what, hasher.finalize()))
+    }
 }
 
-/// A rank's word for its own success, and then its fingerprints. The size is fixed, so that ranks
+/// Whether a rank succeeded, as 1 or 0, and then its fingerprints. The size is fixed, so that ranks
 /// that have failed or are in different calls still make the same transfer.
 type Verdict = [u32; 8];
 
+/// A communicator, with the memory for the hosts' messages.
 pub struct Peers<C = Arc<dyn Communicator>> {
     pub communicator: C,
     pub rank: usize,
     pub size: usize,
-    postbox: Array<u8>,
+    /// A communicator moves only device memory, so messages pass through this.
+    buffer: Array<u8>,
 }
 
 impl<C: Deref<Target = dyn Communicator>> Peers<C> {
     pub fn new(stream: &Stream, communicator: C) -> Result<Self> {
         let size = communicator.size();
         let rank = check_rank("rank", communicator.rank(), size)?;
-        let bytes = POSTBOX_BYTES.max(size.saturating_mul(size_of::<Verdict>()));
-        let postbox = Array::zeroed(stream, "messages between ranks", bytes)?;
-        Ok(Self { communicator, rank, size, postbox })
+        let bytes = MESSAGE_BYTES.max(size.saturating_mul(size_of::<Verdict>()));
+        let buffer = Array::zeroed(stream, "messages between ranks", bytes)?;
+        Ok(Self { communicator, rank, size, buffer })
     }
 
     /// Replaces `bytes` by those of `root`.
     pub fn copy_from(&self, stream: &Stream, root: usize, bytes: &mut [u8]) -> Result<()> {
-        for piece in bytes.chunks_mut(POSTBOX_BYTES) {
+        for piece in bytes.chunks_mut(MESSAGE_BYTES) {
             self.deliver(stream, root..root + 1, piece)?;
         }
         Ok(())
@@ -81,11 +100,11 @@ impl<C: Deref<Target = dyn Communicator>> Peers<C> {
 
     /// Cuts `bytes` into an equal part for each of `roots`, and replaces each by that rank's.
     fn deliver(&self, stream: &Stream, roots: Range<usize>, bytes: &mut [u8]) -> Result<()> {
-        let mut postbox = ViewMut::new(self.postbox.view(0..bytes.len()));
-        postbox.copy_from(stream, bytes)?;
-        let parts = postbox.view_mut().split(vec![bytes.len() / roots.len(); roots.len()])?;
+        let mut buffer = ViewMut::new(self.buffer.view(0..bytes.len()));
+        buffer.copy_from(stream, bytes)?;
+        let parts = buffer.view_mut().split(vec![bytes.len() / roots.len(); roots.len()])?;
         self.communicator.broadcast(stream, &mut roots.zip(parts))?;
-        bytes.copy_from_slice(&postbox.view().to_vec(stream)?);
+        bytes.copy_from_slice(&buffer.view().to_vec(stream)?);
         Ok(())
     }
 }

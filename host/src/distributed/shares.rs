@@ -23,8 +23,8 @@ pub struct Shares {
 }
 
 impl Shares {
-    /// Sharding lays the tensors end to end and cuts the line into `size` equal parts. A tensor
-    /// goes whole to the part that holds its middle, so its norms need no other rank.
+    /// Sharding lays the tensors end to end and cuts the total into `size` equal parts. A tensor
+    /// goes whole to the part that holds its middle element, so its norms need no other rank.
     pub fn new(mode: Mode, lengths: &[usize], rank: usize, size: usize) -> Self {
         let total = lengths.iter().map(|&len| len as u128).sum::<u128>().max(1);
         let (mut list, mut start) = (Vec::<Share>::new(), 0);
@@ -51,7 +51,7 @@ impl Shares {
         theirs.for_each(|share| lengths[share.tensors.clone()].fill(0));
     }
 
-    /// Whether this rank keeps what `owner` does.
+    /// Whether this rank keeps the state of a share with this `owner`.
     pub fn is_ours(&self, owner: Option<usize>) -> bool {
         owner.is_none_or(|owner| owner == self.rank)
     }

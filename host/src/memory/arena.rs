@@ -3,17 +3,18 @@
 use super::{Array, DType, Element, Owner, Region, TensorRef, View};
 use crate::{Result, Stream};
 
-/// Each tensor starts on a cache line, so that a warp's access touches the fewest.
+/// Each tensor starts on a cache line, so that a warp's access touches as few lines as it can.
 pub const LINE_BYTES: usize = 128;
 
+/// Tensors that are allocated and freed together.
 pub struct Arena {
     bytes: Array<u8>,
-    parts: Vec<Part>,
+    placements: Vec<Placement>,
 }
 
 #[derive(Clone, Copy)]
-struct Part {
-    /// In bytes.
+struct Placement {
+    /// The offset in bytes.
     start: usize,
     len: usize,
     dtype: DType,
@@ -39,14 +40,14 @@ impl Arena {
         let place = |(dtype, len): (DType, usize)| {
             let start = end.checked_next_multiple_of(LINE_BYTES).unwrap_or(usize::MAX);
             end = start.saturating_add(len.saturating_mul(dtype.size()));
-            Part { start, len, dtype }
+            Placement { start, len, dtype }
         };
-        let parts = tensors.map(place).collect();
-        Ok(Self { bytes: Array::zeroed(stream, what, end)?, parts })
+        let placements = tensors.map(place).collect();
+        Ok(Self { bytes: Array::zeroed(stream, what, end)?, placements })
     }
 
     pub fn count(&self) -> usize {
-        self.parts.len()
+        self.placements.len()
     }
 
     /// A tensor of `f32`.
@@ -56,14 +57,14 @@ impl Arena {
 
     /// A tensor that was allocated as `T`.
     pub fn view_as<T: Element>(&self, index: usize) -> View<'_, T> {
-        let Part { start, len, dtype } = self.parts[index];
+        let Placement { start, len, dtype } = self.placements[index];
         assert_eq!(T::DTYPE, dtype, "a view inside the library has the wrong type");
         self.bytes.view_at(start, len)
     }
 
     /// A tensor of whichever floating-point type it has.
     pub fn tensor(&self, index: usize) -> TensorRef<'_> {
-        let Part { start, len, dtype } = self.parts[index];
+        let Placement { start, len, dtype } = self.placements[index];
         let address = self.bytes.address() + start as u64;
         let owner = Owner::Library(self.bytes.allocation());
         TensorRef::flat(Region { address, len, dtype, owner })

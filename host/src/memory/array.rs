@@ -1,35 +1,15 @@
-//! Owned device memory, for the library's own tables and beneath every `Buffer`.
+//! Owned device memory of any `Copy` type. It holds the library's tables, and every `Buffer` wraps one.
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use fusedstep_kernels::abi::Ptr;
 
-use super::{Element, Owner, Region, View};
+use super::{Allocation, Element, Owner, Region, View};
 use crate::backend::{Queue, Space};
-use crate::{Device, Error, Result, Stream};
-
-/// Bytes that are freed when their owner and every graph that uses them have gone.
-pub struct Allocation {
-    /// Dangling, but not null, if there are no bytes.
-    start: Ptr<u8>,
-    bytes: usize,
-    space: Space,
-    pub device: Device,
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        if self.bytes != 0 {
-            // SAFETY: these are the allocation's arguments, and nothing else refers to it.
-            unsafe { self.device.backend().free(self.space, self.start.address(), self.bytes) };
-            self.device.allocation_counter().fetch_sub(self.bytes, Ordering::Relaxed);
-        }
-    }
-}
+use crate::{Device, Result, Stream};
 
 /// `len` values of `T` on a device. Clones share the memory.
 #[derive(Clone)]
@@ -47,16 +27,8 @@ impl<T: Copy> Array<T> {
         what: &'static str,
         len: usize,
     ) -> Result<Self> {
-        let wanted = len as u128 * size_of::<T>() as u128;
-        let no_room = || Error::OutOfMemory { what, bytes: wanted, device: device.to_string() };
-        let bytes = isize::try_from(wanted).map_err(|_| no_room())? as usize;
-        let address = match bytes {
-            0 => 0,
-            _ => device.backend().allocate(space, bytes)?.ok_or_else(no_room)?,
-        };
-        device.allocation_counter().fetch_add(bytes, Ordering::Relaxed);
         let allocation =
-            Allocation { start: Ptr::new(address), bytes, space, device: device.clone() };
+            Allocation::new(space, device, what, len as u128 * size_of::<T>() as u128)?;
         Ok(Self { allocation: Arc::new(allocation), len, element: PhantomData })
     }
 
@@ -155,16 +127,4 @@ impl<T: Element> Array<T> {
     pub fn view(&self, range: Range<usize>) -> View<'_, T> {
         self.view_at(range.start * size_of::<T>(), range.len())
     }
-}
-
-/// An empty vector with room for `len` values, or an error rather than an abort.
-pub fn host_vec<T>(what: &'static str, len: usize) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    let bytes = len as u128 * size_of::<T>() as u128;
-    values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory {
-        what,
-        bytes,
-        device: "the host".into(),
-    })?;
-    Ok(values)
 }

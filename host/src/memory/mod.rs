@@ -1,5 +1,6 @@
 //! Device memory: what owns it, and what borrows it.
 
+mod allocation;
 mod arena;
 mod array;
 mod buffer;
@@ -8,8 +9,9 @@ mod shape;
 mod tensor;
 mod view;
 
+pub(crate) use allocation::{Allocation, host_vec};
 pub(crate) use arena::{Arena, LINE_BYTES};
-pub(crate) use array::{Allocation, Array, host_vec};
+pub(crate) use array::Array;
 pub use buffer::Buffer;
 pub use element::{DType, Element, Float};
 pub(crate) use shape::Shape;

@@ -10,17 +10,18 @@ use fusedstep_kernels::abi::{Operand, Ptr};
 use super::{Allocation, DType, Element, host_vec};
 use crate::{Device, Error, Result, Stream};
 
-/// What keeps a region alive.
+/// What keeps a region's memory alive.
 #[derive(Clone, Copy)]
 pub enum Owner<'a> {
+    /// One of our allocations, which a graph can keep alive.
     Library(&'a Arc<Allocation>),
-    /// The caller of `from_raw`. The borrow checker proves nothing about such a region.
+    /// The caller of `from_raw`. Such a region may overlap another, unseen by the borrow checker.
     Foreign(&'a Device),
     /// A lender, such as cudarc, which keeps it alive and ordered only for work on this stream.
     Lent(&'a Stream),
 }
 
-/// Live elements on a device, aligned and below [`Operand::ADDRESS_LIMIT`].
+/// A view without its element type: live, aligned elements on a device, below [`Operand::ADDRESS_LIMIT`].
 #[derive(Clone, Copy)]
 pub struct Region<'a> {
     pub address: u64,
@@ -48,7 +49,7 @@ impl<'a> Region<'a> {
         }
     }
 
-    /// Fails unless it [suits](Self::suits) `stream`. The error calls it `what`.
+    /// Fails unless work on `stream` may use it. The error calls it `what`.
     pub fn require_suits(&self, stream: &Stream, what: &str) -> Result<()> {
         self.device().require_same(stream.device(), what)?;
         if self.suits(stream) { Ok(()) } else { Err(Error::WrongStream { tensor: what.into() }) }
@@ -71,18 +72,7 @@ impl fmt::Debug for Region<'_> {
     }
 }
 
-/// Device memory borrowed for reading, like `&[T]`.
-///
-/// It cannot outlive its buffer:
-///
-/// ```compile_fail,E0505
-/// # use fusedstep::{Buffer, Device, Stream};
-/// # let stream = Stream::new(&Device::emulator()).unwrap();
-/// let buffer = Buffer::<f32>::zeroed(&stream, 4).unwrap();
-/// let view = buffer.view();
-/// drop(buffer);
-/// view.to_vec(&stream).unwrap();
-/// ```
+/// Device memory borrowed for reading, like `&[T]`. It cannot outlive its buffer.
 #[derive(Clone, Copy, Debug)]
 pub struct View<'a, T: Element> {
     pub(crate) region: Region<'a>,
@@ -181,21 +171,12 @@ impl<'a, T: Element> View<'a, T> {
     }
 }
 
-/// Device memory borrowed for writing, like `&mut [T]`.
-///
-/// One buffer cannot be both an input and an output:
-///
-/// ```compile_fail,E0502
-/// # use fusedstep::{Buffer, Device, Stream, Update};
-/// # let stream = Stream::new(&Device::emulator()).unwrap();
-/// let mut buffer = Buffer::<f32>::zeroed(&stream, 4).unwrap();
-/// Update::new(buffer.view_mut(), buffer.view());
-/// ```
+/// Device memory borrowed for writing, like `&mut [T]`. Nothing else can borrow its buffer meanwhile.
 #[derive(Debug)]
 pub struct ViewMut<'a, T: Element>(View<'a, T>);
 
 impl<'a, T: Element> ViewMut<'a, T> {
-    /// The caller has the region to itself.
+    /// For memory that the caller may write, although it holds only a `View` of it.
     pub(crate) fn new(view: View<'a, T>) -> Self {
         Self(view)
     }

@@ -7,6 +7,10 @@
 //!
 //! A *flag* is one `i32` on the device. Operations only ever raise it, to 1; clearing it is yours.
 //!
+//! The first use of an operation on a GPU compiles its kernels, and the driver may then wait for all
+//! queued work. Later calls never wait. Objects such as an [`Optimizer`](crate::Optimizer) compile
+//! theirs when they are built.
+//!
 //! ```
 //! use fusedstep::ops::{Norm, Scale, ScaleTensors};
 //! use fusedstep::{Buffer, Device, Plan, Stream};

@@ -30,8 +30,8 @@ impl Roster {
         scratch_bytes: usize,
     ) -> Result<Self> {
         Ok(Self {
+            footprint: Footprint::try_with_capacity(lengths.len() * Slot::COUNT + 16)?,
             table: Table::new(stream, lengths.len(), scratch_bytes)?,
-            footprint: Footprint::with_capacity(lengths.len() * Slot::COUNT + 16),
             sequencer: Sequencer::new(stream.device())?,
             lengths,
             names,

@@ -7,8 +7,46 @@ use fusedstep_kernels::abi::{
 use crate::memory::{Array, host_vec};
 use crate::{Error, Result, Stream};
 
-/// Keeps every grid, and every index of a partial result, below 2³¹.
-const MAX_CHUNKS: u64 = i32::MAX as u64 / MAX_BLOCKS_PER_CHUNK as u64;
+/// The most elements in a plan: 512 GiB even at half precision, which is more than any GPU holds.
+/// The tables grow with the elements, so a mistyped length must fail before they are made.
+const MAX_ELEMENTS: u64 = 1 << 38;
+const MAX_CHUNKS: u64 = MAX_ELEMENTS / CHUNK_LEN as u64;
+// Kernels index blocks and partial results with 32 bits.
+const _: () = assert!(MAX_CHUNKS * (MAX_BLOCKS_PER_CHUNK as u64) < 1 << 31);
+
+/// The most tensors in one list: thousands of times what a large model has.
+const MAX_TENSORS: usize = 1 << 22;
+
+/// Collects a caller's list with an entry for each tensor. It stops at the limit, so that a huge or
+/// endless iterator gets an error before it can fill the host's memory.
+pub fn collect_tensors<T>(items: impl IntoIterator<Item = T>) -> Result<Vec<T>> {
+    let items = items.into_iter();
+    check_count(items.size_hint().0)?;
+    let items: Vec<_> = items.take(MAX_TENSORS + 1).collect();
+    check_count(items.len()).map(|()| items)
+}
+
+fn check_count(tensors: usize) -> Result<()> {
+    if tensors > MAX_TENSORS {
+        return Err(Error::TooLarge { what: "the number of tensors", limit: MAX_TENSORS as u64 });
+    }
+    Ok(())
+}
+
+fn chunks_of(len: usize) -> u64 {
+    (len as u64).div_ceil(CHUNK_LEN.into())
+}
+
+/// How many chunks tensors of these lengths have, unless they are more than a plan can take.
+pub fn count_chunks(lengths: &[usize]) -> Result<u64> {
+    check_count(lengths.len())?;
+    let chunks = lengths.iter().fold(0_u64, |sum, &len| sum.saturating_add(chunks_of(len)));
+    if chunks > MAX_CHUNKS {
+        let what = "the number of elements, with each length rounded up to a multiple of 8,192,";
+        return Err(Error::TooLarge { what, limit: MAX_ELEMENTS });
+    }
+    Ok(chunks)
+}
 
 /// The widest load that a kernel makes.
 const SCRATCH_ALIGNMENT: usize = 16;
@@ -48,16 +86,7 @@ impl ScratchMap {
 impl Layout {
     pub fn new(stream: &Stream, lengths: &[usize]) -> Result<Self> {
         const WHAT: &str = "a plan's tables";
-        let chunks_of = |len: usize| (len as u64).div_ceil(CHUNK_LEN.into());
-        let chunk_count =
-            lengths.iter().fold(0_u64, |sum, &len| sum.saturating_add(chunks_of(len)));
-        if chunk_count > MAX_CHUNKS || lengths.len() as u64 > MAX_CHUNKS {
-            let limit = MAX_CHUNKS * u64::from(CHUNK_LEN);
-            return Err(Error::TooLarge {
-                what: "the number of elements, in whole chunks,",
-                limit,
-            });
-        }
+        let chunk_count = count_chunks(lengths)?;
         stream.eager("allocating")?;
 
         let (mut chunks, mut first_chunks, mut long_tensors) =

@@ -10,6 +10,7 @@ use std::fmt;
 pub(crate) use self::call::{Call, Roster};
 pub(crate) use self::launcher::Launcher;
 use self::layout::Layout;
+pub(crate) use self::layout::{collect_tensors, count_chunks};
 pub(crate) use self::table::Slot;
 use crate::backend::Queue;
 pub(crate) use crate::check::{Access, Types};
@@ -28,8 +29,11 @@ pub struct Plan {
 
 impl Plan {
     /// A plan for tensors with these numbers of elements, any of which may be 0. Waits for `stream`.
+    ///
+    /// # Errors
+    /// [`Error::TooLarge`](crate::Error::TooLarge) for more than 2²² tensors, or 2³⁸ elements in all.
     pub fn new(stream: &Stream, lengths: impl IntoIterator<Item = usize>) -> Result<Self> {
-        Self::named(stream, "the plan", lengths.into_iter().collect(), Vec::new())
+        Self::named(stream, "the plan", collect_tensors(lengths)?, Vec::new())
     }
 
     /// A plan that errors call `owner`, for tensors that they call `names`.

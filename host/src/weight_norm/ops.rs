@@ -76,7 +76,7 @@ impl WeightNormPlan {
     /// # Errors
     /// [`Error::TooLarge`](crate::Error::TooLarge) if the weights and norms exceed 128 GiB in all.
     pub fn new(stream: &Stream, layers: impl IntoIterator<Item = Layer>) -> Result<Self> {
-        Self::named(stream, "the plan", layers.into_iter().collect(), Vec::new())
+        Self::named(stream, "the plan", crate::plan::collect_tensors(layers)?, Vec::new())
     }
 
     pub(super) fn named(

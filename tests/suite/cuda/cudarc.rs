@@ -3,6 +3,7 @@
 //! Its first stream waits for the whole context, which would spoil another test's capture.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
@@ -87,6 +88,56 @@ mod held_back {
             drop(gate);
 
             assert_eq!(reader.clone_dtoh(&seen).unwrap(), [1.0, 0.5, 0.5, 1.0]);
+            Ok(())
+        })
+    }
+
+    /// The second reader overwrites the slice's one event for reads, so cudarc forgets the step.
+    #[test]
+    fn a_slice_is_not_freed_before_a_step_even_if_another_stream_reads_it_later() -> Outcome {
+        alone(|| {
+            let context = context();
+            let [owner, stepper, reader] = [(); 3].map(|()| context.new_stream().unwrap());
+            let owning = CudarcStream::new(&device(), owner.clone())?;
+            let mut trainer = Trainer::on(&stepper)?;
+            let grad = owner.clone_htod(&[1.0_f32; 2]).unwrap();
+            let mut seen = reader.alloc_zeros::<f32>(2).unwrap();
+            trainer.step(&grad)?;
+            reader.memcpy_dtod(&grad, &mut seen).unwrap();
+            context.synchronize().unwrap();
+
+            let gate = Gate::close(&trainer.stream);
+            trainer.step(&grad)?;
+            reader.memcpy_dtod(&grad, &mut seen).unwrap();
+            drop(grad);
+            std::thread::sleep(Duration::from_millis(100));
+            assert!(is_busy(&owning), "the free did not wait for the step");
+            drop(gate);
+            assert_eq!(stepper.clone_dtoh(&trainer.weight).unwrap(), [1.0, 0.5, 0.5, 1.0]);
+            Ok(())
+        })
+    }
+
+    /// cudarc stops tracking events when its last extra stream is dropped.
+    #[test]
+    fn dropping_a_stream_that_borrowed_anothers_slice_waits_for_its_work() -> Outcome {
+        alone(|| {
+            let context = context();
+            let grad = context.default_stream().clone_htod(&[1.0_f32; 2]).unwrap();
+            let mut trainer = Trainer::on(&context.new_stream().unwrap())?;
+            trainer.step(&grad)?;
+            context.synchronize().unwrap();
+
+            let gate = Gate::close(&trainer.stream);
+            trainer.step(&grad)?;
+            let opener = std::thread::spawn(|| {
+                std::thread::sleep(Duration::from_millis(200));
+                let opened_at = Instant::now();
+                drop(gate);
+                opened_at
+            });
+            drop(trainer.stream);
+            assert!(Instant::now() > opener.join().unwrap(), "the stream was dropped at once");
             Ok(())
         })
     }

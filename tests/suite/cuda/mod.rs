@@ -1,6 +1,7 @@
 //! What only a GPU has: contexts, real streams, and other libraries' captures.
 
 mod allocation;
+mod back_ends;
 mod context;
 mod cudarc;
 mod driver;
@@ -9,6 +10,7 @@ mod held_back;
 #[cfg(feature = "nccl")]
 mod nccl;
 mod raw;
+mod waits;
 
 use std::any::type_name_of_val;
 use std::env;

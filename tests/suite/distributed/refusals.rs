@@ -155,3 +155,40 @@ fn a_communicator_cannot_take_a_parameter_to_a_stream_that_would_not_keep_it_ali
     let mut model = Model::ones(&stream, Sgd::new(0.1), &[1], |builder| builder.sharded(Wanderer));
     assert_refused!(model.step(&stream, &[None]), WrongStream, "lent");
 }
+
+/// A lone rank that notes how much memory is allocated at each broadcast.
+#[derive(Default)]
+struct Accountant(std::sync::Mutex<Vec<usize>>);
+
+impl Communicator for Accountant {
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn size(&self) -> usize {
+        1
+    }
+
+    fn sum(&self, _: &Stream, _: ViewMut<'_, f32>, _: Option<usize>) -> Outcome {
+        Ok(())
+    }
+
+    fn broadcast(
+        &self,
+        stream: &Stream,
+        _: &mut dyn Iterator<Item = (usize, ViewMut<'_, u8>)>,
+    ) -> Outcome {
+        self.0.lock().unwrap().push(stream.device().allocated_bytes());
+        Ok(())
+    }
+}
+
+/// A free between two ranks' launches can deadlock NCCL.
+#[test]
+fn copying_from_the_first_rank_frees_nothing_between_its_collectives() -> Outcome {
+    let (stream, ranks) = (Stream::new(&private_device())?, Accountant::default());
+    copy_from_first(&stream, &ranks, [&mut Buffer::<f32>::zeroed(&stream, 1)?])?;
+    let allocated = ranks.0.into_inner().unwrap();
+    assert_eq!(allocated, [allocated[0]; 2]);
+    Ok(())
+}
