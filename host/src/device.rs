@@ -45,6 +45,16 @@ impl Device {
     /// A new device that runs the same kernels on the CPU, slowly, for tests.
     ///
     /// Each call makes a separate device. Clone one to share its buffers.
+    ///
+    /// Unoptimised, it is far slower still. To optimise only the kernels in debug builds and tests,
+    /// put this in your workspace's `Cargo.toml`:
+    ///
+    /// ```toml
+    /// [profile.dev.package.fusedstep-kernels]
+    /// opt-level = 2
+    /// debug = false
+    /// debug-assertions = false
+    /// ```
     pub fn emulator() -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let number = COUNT.fetch_add(1, Ordering::Relaxed);

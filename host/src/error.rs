@@ -1,4 +1,4 @@
-//! What can go wrong.
+//! The errors of every call.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call was refused. Bad input is reported before anything is written.
 ///
-/// A `tensor` field describes the tensor by its role, and by its name or index.
+/// A `tensor` field says which tensor is meant, as in "`grad` of `head.weight`".
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs)]
@@ -69,18 +69,22 @@ pub enum Error {
     #[non_exhaustive]
     WrongType { tensor: String, found: DType, expected: &'static str },
 
-    /// Something belongs to another device than the stream.
+    /// A tensor or an object is on another device than the stream.
     #[error("{tensor} is on {found} but the stream is on {expected}; keep them on one device")]
     #[non_exhaustive]
     WrongDevice { tensor: String, found: String, expected: String },
 
     /// Another library lent a tensor for one stream, and it was used on another.
-    #[error("{tensor} was lent for another stream; use that one, which a graph cannot capture")]
+    #[error(
+        "{tensor} was lent for work on another stream; use it on that stream, and outside any graph"
+    )]
     #[non_exhaustive]
     WrongStream { tensor: String },
 
     /// Two tensors share memory, and one of them would be written.
-    #[error("{first} and {second} overlap; list tied weights once, and keep outputs apart")]
+    #[error(
+        "{first} and {second} overlap; list tied weights once, and give each output its own memory"
+    )]
     #[non_exhaustive]
     Overlap { first: String, second: String },
 
@@ -102,7 +106,7 @@ pub enum Error {
     #[non_exhaustive]
     MissingTensor { tensor: String },
 
-    /// An operation was given a tensor that it has no use for.
+    /// An operation was given a tensor that its settings do not use.
     #[error("{tensor} has no place in {operation}; leave it out")]
     #[non_exhaustive]
     UnexpectedTensor { tensor: String, operation: &'static str },
@@ -132,7 +136,7 @@ pub enum Error {
     #[non_exhaustive]
     LayersDoNotChain { layer: usize, inputs: usize, outputs: usize },
 
-    /// A backward pass needs what a forward pass saves.
+    /// A backward pass was asked for before any forward pass, whose results it needs.
     #[error("there has been no forward pass; call `forward` before `backward`")]
     BackwardBeforeForward,
 
@@ -140,17 +144,17 @@ pub enum Error {
     #[error("`x` is not the input of the last forward pass; call `forward` on it first")]
     InputChanged,
 
-    /// A slice does not fit its view.
+    /// A range of elements goes past the end of its view.
     #[error("elements {start}..{end} are not within a view of {len}; choose a range inside it")]
     #[non_exhaustive]
     OutOfRange { start: usize, end: usize, len: usize },
 
-    /// A raw pointer cannot hold the elements that it is said to.
+    /// A raw address is null or misaligned, or its elements would run past the end of memory.
     #[error("{address:#x} cannot hold {len} {dtype}; pass a valid address aligned to the element")]
     #[non_exhaustive]
     BadAddress { address: u64, len: usize, dtype: DType },
 
-    /// The work exceeds what one launch can address.
+    /// A size is past the limit of the call.
     #[error("{what} exceeds {limit}; split the work into several calls")]
     #[non_exhaustive]
     TooLarge { what: &'static str, limit: u64 },
@@ -172,14 +176,14 @@ pub enum Error {
     #[non_exhaustive]
     Checkpoint { path: PathBuf, problem: CheckpointProblem },
 
-    /// A load failed after its checks had passed, so the state is a mixture.
+    /// A load failed after its checks had passed, so only some of the state is the file's.
     #[error("an earlier `load` was interrupted part way; load a checkpoint again")]
     PartlyLoaded,
 
     /// Steps that ran at the same time left a mixture of their reports.
     #[error(
-        "the report is a mixture of several steps'; order the streams that step this optimizer \
-         or replay its graphs, and step again"
+        "several steps ran at once, so the report is a mixture of theirs; order the streams that \
+         step this optimizer or replay its graphs, and step again"
     )]
     TornReport,
 
@@ -188,12 +192,12 @@ pub enum Error {
     #[non_exhaustive]
     RanksDiffer { rank: usize, what: &'static str },
 
-    /// A call that all ranks make failed on another, or that rank has gone.
+    /// A collective call failed on another rank, or that rank has been dropped.
     #[error("rank {rank} failed or has gone; see its own error")]
     #[non_exhaustive]
     RankFailed { rank: usize },
 
-    /// A sharded optimizer keeps this parameter's state elsewhere.
+    /// A sharded optimizer keeps this parameter's state on another rank.
     #[error("the state of `{param}` is on rank {rank}; ask there")]
     #[non_exhaustive]
     OnOtherRank { param: String, rank: usize },
@@ -233,7 +237,7 @@ pub enum CheckpointProblem {
     #[error("its format version, {0}, is newer than this release reads; upgrade fusedstep")]
     Newer(u64),
     /// It was saved from something built differently.
-    #[error("{0}; build as the run that saved it did")]
+    #[error("{0}; build the optimizer or model as it was when the file was saved")]
     Mismatch(String),
     /// Its list of tensors would be too long for any reader of safetensors.
     #[error(

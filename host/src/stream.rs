@@ -31,10 +31,10 @@ pub struct Stream {
     queue: Box<dyn Queue>,
     device: Device,
     id: u64,
-    /// For the stream of a `Graph` being captured: all that its launches use.
+    /// Only the stream that a `Graph` captures has this: the memory that its launches use.
     retained: Option<Mutex<Vec<Retained>>>,
-    /// For a stream that safe code can capture behind our back, in a graph that would keep nothing
-    /// alive.
+    /// Set for a borrowed stream whose owner lets safe code capture it. That graph would not keep
+    /// our memory alive, so no work may be queued during such a capture.
     refuses_capture: bool,
 }
 
@@ -128,20 +128,21 @@ impl Stream {
         self.retained.unwrap_or_default().into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The queue, unless work on it would silently miss the graph that this thread is capturing.
+    /// The queue. While this thread captures a graph, any other stream is refused, because work on
+    /// it would run once now and be missing from the replays.
     pub(crate) fn queue(&self) -> Result<&dyn Queue> {
         match CAPTURING.get() {
             Some(id) if id != self.id => {
                 Err(Error::Capturing { action: "using a stream other than the closure's own" })
             }
             _ if self.refuses_capture && self.queue.is_capturing()? => {
-                Err(Error::Capturing { action: "using a stream that was borrowed safely" })
+                Err(Error::Capturing { action: "using a stream borrowed from another library" })
             }
             _ => Ok(&*self.queue),
         }
     }
 
-    /// The queue, for an `action` that a graph cannot hold.
+    /// The queue, for an `action` that a graph cannot hold. It fails during a capture.
     pub(crate) fn eager(&self, action: &'static str) -> Result<&dyn Queue> {
         let queue = self.queue()?;
         if queue.is_capturing()? { Err(Error::Capturing { action }) } else { Ok(queue) }
@@ -192,7 +193,8 @@ impl fmt::Debug for Stream {
 /// it, one call could rewrite a table of addresses that another's kernels are reading.
 pub(crate) struct Sequencer {
     last_use: Box<dyn Event>,
-    /// The thread is part of it, because CUDA's per-thread stream has one handle for all.
+    /// The stream's id and the calling thread. CUDA's per-thread stream has the same handle on every
+    /// thread, but is a different stream on each.
     last_stream: Option<(u64, ThreadId)>,
 }
 

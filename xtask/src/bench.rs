@@ -13,7 +13,7 @@ pub fn run(arguments: &[OsString], caller: &Path) -> Result<()> {
     let measures = !arguments.iter().any(|argument| {
         matches!(argument.to_string_lossy().split('=').next(), Some("--report" | "--help" | "-h"))
     });
-    let mut cargo = if measures { tools::cargo_with_cuda()? } else { tools::cargo() };
+    let mut cargo = if measures { tools::cargo_with_cuda() } else { tools::cargo() };
     cargo.args(["build", "--package=fusedstep-compare"]);
     if measures {
         cargo.args(["--release", "--package=fusedstep-bench", "--features=fusedstep-bench/cuda"]);

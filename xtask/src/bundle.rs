@@ -23,9 +23,9 @@ const LIBRARY_DATA: &[(&str, &str)] = &[
 type Item = (PathBuf, PathBuf);
 
 pub fn library() -> Result<()> {
-    let mut cargo = tools::cargo_with_cuda()?;
+    let mut cargo = tools::cargo_with_cuda();
     cargo.args(["build", "--all-features", "--workspace", "--bins"]);
-    cargo.args(["--exclude=xtask", "--exclude=fusedstep-kernels", "--exclude=fusedstep-candle"]);
+    cargo.args(["--exclude=xtask", "--exclude=fusedstep-kernels", "--exclude=fusedstep-candle*"]);
     let mut items = programs(&mut cargo)?;
     items.push((package::consumer_for_gpu()?, "bin/consumer".into()));
     pack("bundle", items.into_iter().chain(data(LIBRARY_DATA)))

@@ -18,7 +18,7 @@ pub struct Options {
 
 /// Exits as the runner does, so that its count of passes and failures stays the last line.
 pub fn run(caller: &Path, options: &Options) -> Result<()> {
-    let mut cargo = if options.cuda { tools::cargo_with_cuda()? } else { tools::cargo() };
+    let mut cargo = if options.cuda { tools::cargo_with_cuda() } else { tools::cargo() };
     cargo.args(["run", "--quiet", "--package", "fusedstep-tests", "--bin", "conformance"]);
     cargo.args(options.cuda.then_some("--features=cuda")).arg("--").arg(caller.join(&options.dir));
     process::exit(cargo.status().context("could not start `cargo`")?.code().unwrap_or(1))

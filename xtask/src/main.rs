@@ -4,8 +4,10 @@ mod artifacts;
 mod bench;
 mod bundle;
 mod conformance;
+mod imports;
 mod package;
 mod ptx;
+mod release;
 mod tools;
 
 use std::ffi::OsString;
@@ -41,11 +43,19 @@ enum Chore {
         #[arg(long, num_args = 1.., value_name = "PREFIX")]
         only: Vec<String>,
     },
+    /// Look for files that import each other, and for what the code map says a folder must not know.
+    CheckImports,
+    /// Build the last release's tests and examples against today's library, and run the quick ones.
+    CheckRelease {
+        /// Run all its tests, the candle adapter's included.
+        #[arg(long)]
+        all: bool,
+    },
     /// Run clippy on the kernels as they are compiled for the GPU.
     ClippyPtx,
     /// Run a folder of recorded cases, in the format of tests/conformance.
     Conformance(conformance::Options),
-    /// Pack the published crates, and run a new program against those and against a git URL.
+    /// Pack the published crates, run a new program against them, and check the sizes of both.
     Package,
 }
 
@@ -67,6 +77,8 @@ fn run() -> anyhow::Result<()> {
         Chore::Bundle { candle: false } => bundle::library(),
         Chore::Bundle { candle: true } => bundle::candle(),
         Chore::BuildPtx { check, require_ptxas, only } => ptx::build(check, require_ptxas, &only),
+        Chore::CheckImports => imports::check(),
+        Chore::CheckRelease { all } => release::check(all),
         Chore::ClippyPtx => ptx::compile::clippy(),
         Chore::Conformance(options) => conformance::run(&caller, &options),
         Chore::Package => package::check(),

@@ -13,6 +13,12 @@ const DRIVER: &str = "libcuda.so.1";
 const ADAPTER: &str = "fusedstep-candle";
 const PUBLISHED: [&str; 3] = ["fusedstep-kernels", "fusedstep", ADAPTER];
 
+/// A stripped release build of a program that only takes an Adam step on a GPU. It stays small
+/// because the linker drops the PTX and the emulated code of every kernel that it does not use.
+const MAX_PROGRAM_BYTES: u64 = 2_000_000;
+/// All the compressed crates together: half of what crates.io allows for one.
+const MAX_PACKAGES_BYTES: u64 = 5_000_000;
+
 /// Kept between runs, so that only our own crates are compiled again.
 const TARGET: &str = "target/consumer";
 
@@ -29,15 +35,22 @@ cuda = ["fusedstep/cuda"]
 [profile.dev]
 debug = false
 strip = true
+
+[profile.release]
+strip = true
 "#;
 
 pub fn check() -> Result<()> {
     pack()?;
+    let archives = PUBLISHED.iter().map(|name| Ok(fs::metadata(archive(name)?)?.len()));
+    check_size("the compressed crates", archives.sum::<Result<_>>()?, MAX_PACKAGES_BYTES)?;
     let consumer = Consumer::new()?;
     consumer.depend_on_packages()?;
     tools::run(consumer.cargo().args(["run", "--quiet"]))?;
     for place in [DriverPlace::Lib64, DriverPlace::LoaderCache] {
-        check_start_without_gpu(&consumer.build_with_only_a_driver(place)?, place)?;
+        let program = consumer.build_with_only_a_driver(place)?;
+        check_start_without_gpu(&program, place)?;
+        check_size("the program for a GPU", fs::metadata(program)?.len(), MAX_PROGRAM_BYTES)?;
     }
     consumer.depend_on_git()?;
     tools::run(consumer.cargo().args(["run", "--quiet"]))
@@ -56,6 +69,16 @@ fn pack() -> Result<()> {
     let mut cargo = tools::cargo();
     cargo.args(["package", "--quiet", "--allow-dirty", "--no-verify", "--target-dir=target"]);
     tools::run(cargo.args(PUBLISHED.map(|name| format!("--package={name}"))))
+}
+
+fn archive(package: &str) -> Result<String> {
+    Ok(format!("target/package/{package}-{}.crate", version(package)?))
+}
+
+fn check_size(what: &str, bytes: u64, limit: u64) -> Result<()> {
+    ensure!(bytes < limit, "{what}: {bytes} bytes, and the limit is {limit}");
+    println!("{what}: {bytes} bytes");
+    Ok(())
 }
 
 fn version(package: &str) -> Result<String> {
@@ -134,7 +157,7 @@ impl Consumer {
         let mut source = format!("\"{}\"\n\n[patch.crates-io]\n", version("fusedstep")?);
         for name in PUBLISHED {
             let folder = format!("{name}-{}", version(name)?);
-            let archive = format!("target/package/{folder}.crate");
+            let archive = archive(name)?;
             // With the archive's fixed times, cargo would take an earlier build as fresh.
             tools::run(Command::new("tar").args(["-xzmf", &archive, "-C"]).arg(self.0.path()))?;
             for file in ["LICENSE-APACHE", "LICENSE-MIT"] {
@@ -168,7 +191,9 @@ impl Consumer {
         let (root, mut cargo) = (driver_root(), self.cargo());
         let path = [root.join("bin")].into_iter().chain(tools::search_path());
         cargo.env("PATH", env::join_paths(path)?);
-        cargo.args(["build", "--quiet", "--features=cuda"]).env("CUDA_LIBRARY_PATH", root);
+        cargo
+            .args(["build", "--quiet", "--release", "--features=cuda"])
+            .env("CUDA_LIBRARY_PATH", root);
         Ok(artifacts::executables(&mut cargo)?.pop().context("cargo built no program")?.path)
     }
 }

@@ -15,15 +15,17 @@ pub fn cargo() -> Command {
     Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
 }
 
-/// Cargo, able to link with the `cuda` feature: against a toolkit, or else the driver's stub.
-pub fn cargo_with_cuda() -> Result<Command> {
+/// Cargo, able to link with the `cuda` feature even where there is no driver, if `.ci/install` has
+/// put the driver's stub in `.tools`.
+pub fn cargo_with_cuda() -> Command {
     let mut cargo = cargo();
-    if env::var_os("CUDA_LIBRARY_PATH").is_none() && !has_toolkit() {
-        let remedy = "there is no libcuda to link against: install the CUDA toolkit, set \
-                      CUDA_LIBRARY_PATH as the README says, or use the stub";
-        cargo.env("CUDA_LIBRARY_PATH", driver_stub().context(remedy)?);
+    // `.cargo/config.toml` gives the variable a value when the user has not.
+    let chosen = env::var_os("CUDA_LIBRARY_PATH")
+        .filter(|path| !Path::new(path).ends_with(".cargo/cuda-root"));
+    if let (None, Ok(stub)) = (chosen, driver_stub()) {
+        cargo.env("CUDA_LIBRARY_PATH", stub);
     }
-    Ok(cargo)
+    cargo
 }
 
 /// A folder whose `lib64/libcuda.so` programs can link against, but find no GPU with.
@@ -35,7 +37,7 @@ pub fn driver_stub() -> Result<PathBuf> {
 
 /// Cargo, able to build candle for a GPU: with the nvcc on `PATH`, or else the one in `.tools`.
 pub fn cargo_with_nvcc() -> Result<Command> {
-    let mut cargo = cargo_with_cuda()?;
+    let mut cargo = cargo_with_cuda();
     if !search_path().iter().any(|folder| folder.join("nvcc").is_file()) {
         let toolkit = root().join(".tools/cuda-toolkit");
         ensure!(
@@ -48,19 +50,18 @@ pub fn cargo_with_nvcc() -> Result<Command> {
     Ok(cargo)
 }
 
-pub fn search_path() -> Vec<PathBuf> {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect()
+/// Cargo, able to type-check candle for a GPU without compiling candle's kernels, as `.ci/run` does.
+pub fn cargo_with_empty_nvcc() -> Command {
+    let mut cargo = cargo_with_cuda();
+    cargo.env("NVCC", root().join(".ci/empty-nvcc"));
+    cargo.envs([("CUDA_COMPUTE_CAP", "80"), ("CUDARC_CUDA_VERSION", "13000")]);
+    // A profile of their own keeps the empty kernels apart from those of any real build.
+    cargo.args(["--config", "profile.dev.package.candle-kernels.opt-level=1"]);
+    cargo
 }
 
-/// Whether cust's build script will find a toolkit by itself.
-fn has_toolkit() -> bool {
-    if cfg!(windows) {
-        return env::var_os("CUDA_PATH").is_some();
-    }
-    let local = Path::new("/usr/local").read_dir().into_iter().flatten().flatten();
-    let local = local.filter(|entry| entry.file_name().to_string_lossy().starts_with("cuda"));
-    let mut folders = local.map(|entry| entry.path()).chain(["/opt/cuda".into()]);
-    folders.any(|folder| folder.join("lib64").is_dir())
+pub fn search_path() -> Vec<PathBuf> {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect()
 }
 
 /// Runs a command to its end, and fails if it does.

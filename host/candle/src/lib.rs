@@ -57,8 +57,3 @@ pub use fusedstep::{
     Adagrad, Adam, Algorithm, Lamb, LossScale, NovoGrad, Report, Sgd, StateFormat, WeightDecay,
 };
 pub use optimizer::Optimizer;
-
-/// The manual's example runs as a test.
-#[cfg(doctest)]
-#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
-struct Manual;

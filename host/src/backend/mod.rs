@@ -29,7 +29,7 @@ pub enum Space {
     Mapped,
 }
 
-/// What decides how work is cut up for a device.
+/// The properties of a device that decide which kernels run, and how work is divided among blocks.
 #[derive(Clone, Copy)]
 pub struct Abilities {
     pub multiprocessors: u32,
@@ -44,7 +44,7 @@ pub struct Abilities {
     pub hopper: bool,
 }
 
-/// One device.
+/// One device: a GPU or an emulator.
 pub trait Backend: Send + Sync {
     fn name(&self) -> &str;
 
@@ -128,12 +128,14 @@ pub trait Queue: Send + Sync {
 
 /// A point in one queue that another can wait for, on the device.
 pub trait Event: Send + Sync {
+    /// Marks the end of the work that is on `queue` now.
     fn record(&self, queue: &dyn Queue) -> Result<()>;
 
+    /// Makes `queue`'s later work wait until the last mark is reached. The host does not wait.
     fn hold(&self, queue: &dyn Queue) -> Result<()>;
 }
 
-/// Captured launches.
+/// The launches that a graph captured.
 pub trait Recording: Send {
     /// # Safety
     /// All memory that the launches use is live, and `queue` is of their device and not capturing.

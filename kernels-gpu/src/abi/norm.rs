@@ -58,10 +58,13 @@ pub struct CombineArgs {
 }
 
 impl CombineArgs {
+    /// The threads in each block of the launch.
+    pub const THREADS: u32 = 1024;
+
     /// A block for the total, one for each long tensor, and then a warp for each tensor.
     #[inline(always)]
     pub fn blocks_per_job(&self) -> u32 {
-        let warps = crate::entry::tuning::WIDE_BLOCK.threads / crate::device::WARP_SIZE;
+        let warps = Self::THREADS / crate::device::WARP_SIZE;
         if self.jobs[0].per_tensor.is_some() || self.jobs[1].per_tensor.is_some() {
             1 + self.long_count + self.tensors.div_ceil(warps)
         } else {

@@ -54,7 +54,7 @@ const _: () = {
 };
 
 /// For combining partial results, which one block does alone.
-pub const WIDE_BLOCK: Bounds = plain(1024);
+pub const WIDE_BLOCK: Bounds = plain(crate::abi::CombineArgs::THREADS);
 /// For the cross-entropy's rows, whose launch chooses a block of up to this size.
 pub const LOSS_ROWS: Bounds = plain(crate::abi::MAX_LOSS_TEAM);
 /// For a thread a tensor.

@@ -9,7 +9,7 @@ use fusedstep_kernels::kernel::{Entry, Grid};
 use super::driver::{self, Handle, Status};
 use crate::Result;
 
-/// From CUDA 12.3 on, a graph can hold kernels that overlap.
+/// From CUDA 12.3 on, a graph can hold a programmatic dependent launch.
 const OLDEST_DRIVER: i32 = 12_030;
 
 const ELEMENTS_OF_2_BYTES: c_uint = 1;
@@ -17,7 +17,7 @@ const NOT_INTERLEAVED: c_uint = 0;
 const SWIZZLE_128_BYTES: c_uint = 3;
 const FETCH_256_BYTES: c_uint = 3;
 const ZEROS_OUTSIDE: c_uint = 0;
-const MAY_OVERLAP_EARLIER_KERNEL: c_uint = 6;
+const PROGRAMMATIC_DEPENDENT_LAUNCH: c_uint = 6;
 
 type EncodeTiled = unsafe extern "C" fn(
     map: &mut AlignedMap,
@@ -122,14 +122,14 @@ impl Hopper {
         stream: Handle,
         mut args: *const (),
     ) -> Status {
-        let overlap =
-            LaunchAttribute { id: MAY_OVERLAP_EARLIER_KERNEL, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+        let dependent =
+            LaunchAttribute { id: PROGRAMMATIC_DEPENDENT_LAUNCH, value: [1, 0, 0, 0, 0, 0, 0, 0] };
         let config = LaunchConfig {
             grid: [blocks, 1, 1],
             block: [threads, 1, 1],
             shared_bytes: kernel.bounds.shared_bytes,
             stream,
-            attributes: &overlap,
+            attributes: &dependent,
             attribute_count: 1,
         };
         // SAFETY: the caller's conditions, and such a kernel waits for the earlier one itself.
