@@ -207,6 +207,27 @@ pub enum Error {
     #[non_exhaustive]
     Nccl { call: &'static str, detail: String },
 
+    /// The call needs an option that the optimizer was built without.
+    #[error("`{call}` needs an optimizer that was built with `{option}`; add that to the builder")]
+    #[non_exhaustive]
+    NotBuiltWith { call: &'static str, option: &'static str },
+
+    /// The parameters hold their moving averages, not the weights that are being trained.
+    #[error("the moving average is swapped in; call `swap_out_average` first")]
+    AverageSwappedIn,
+
+    /// A graph holds a step from before its optimizer gained a group or a momentum buffer.
+    #[error("the optimizer has gained state since this graph captured its step; capture it again")]
+    GraphOutdated,
+
+    /// The call would make a graph wrong that fusedstep cannot stop from replaying.
+    #[error(
+        "{action} is not possible once another library's graph has captured a step; do it before \
+         the capture, or load a checkpoint into a new optimizer"
+    )]
+    #[non_exhaustive]
+    CapturedElsewhere { action: &'static str },
+
     /// Your own error, from a closure given to [`Graph::capture`](crate::Graph::capture) or
     /// [`Stream::time`](crate::Stream::time).
     #[error(transparent)]

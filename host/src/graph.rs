@@ -1,8 +1,9 @@
 //! Recording work once and replaying it.
 
 use std::fmt;
+use std::sync::Arc;
 
-use crate::backend::Recording;
+use crate::backend::{Queue, Recording};
 use crate::stream::{CAPTURING, Retained};
 use crate::{Device, Error, Result, Stream};
 
@@ -37,8 +38,15 @@ use crate::{Device, Error, Result, Stream};
 pub struct Graph {
     recording: Box<dyn Recording>,
     _memory: Vec<Retained>,
+    before_replay: Vec<Arc<BeforeReplay>>,
     device: Device,
 }
+
+/// What an object needs done before each replay of its work, on the queue that will replay it. An
+/// error stops the replay. A capturing stream takes one through [`Stream::retain`].
+pub(crate) struct BeforeReplay(pub Box<Hook>);
+
+type Hook = dyn Fn(&dyn Queue) -> Result<()> + Send + Sync;
 
 impl Graph {
     /// Records what `work` queues on the stream that it is given, without running it.
@@ -56,15 +64,23 @@ impl Graph {
         work(&stream)?;
         let recording = capture.end()?;
         drop(capture);
-        Ok(Self { recording, _memory: stream.into_retained(), device: device.clone() })
+        let memory = stream.into_retained();
+        let before_replay = memory.iter().filter_map(|kept| kept.clone().downcast().ok()).collect();
+        Ok(Self { recording, _memory: memory, before_replay, device: device.clone() })
     }
 
     /// Queues one replay.
+    ///
+    /// # Errors
+    /// [`Error::GraphOutdated`] or [`Error::AverageSwappedIn`] if it holds an optimizer's step that
+    /// would now be wrong.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         self.device.require_same(stream.device(), "the graph")?;
+        let queue = stream.eager("launching a graph")?;
+        self.before_replay.iter().try_for_each(|hook| hook.0(queue))?;
         // SAFETY: the device is the same, and `_memory` holds all that the launches use, except
         // raw views, whose maker vouched for them.
-        unsafe { self.recording.replay(stream.eager("launching a graph")?) }
+        unsafe { self.recording.replay(queue) }
     }
 }
 

@@ -53,12 +53,16 @@ pub mod mlp;
 pub mod ops;
 mod optim;
 mod plan;
+pub mod schedule;
 mod settings;
 mod stream;
 pub mod weight_norm;
 
 pub use accumulator::GradAccumulator;
-pub use algorithm::{Adagrad, Adam, Algorithm, Lamb, NormType, NovoGrad, Sgd, State, WeightDecay};
+pub use algorithm::{
+    Adagrad, Adam, Algorithm, AnyAlgorithm, GroupSettings, Lamb, Lion, NormType, NovoGrad, Sgd,
+    State, WeightDecay,
+};
 #[cfg(feature = "cudarc")]
 pub use cudarc_stream::{CudarcScope, CudarcSlice, CudarcStream};
 pub use device::Device;
@@ -70,6 +74,6 @@ pub use loss_scaler::{LossScaler, ScalerStatus};
 pub use memory::{
     Buffer, DType, Element, Float, MaybeTensor, MaybeTensorMut, TensorMut, TensorRef, View, ViewMut,
 };
-pub use optim::{Optimizer, OptimizerBuilder, Report, StateFormat, Update};
+pub use optim::{GradNorms, Optimizer, OptimizerBuilder, Report, StateFormat, Update};
 pub use plan::Plan;
 pub use stream::Stream;

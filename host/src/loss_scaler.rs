@@ -41,6 +41,8 @@ pub struct LossScaler {
     /// Its count of owners is one more than the optimizers that share it.
     cell: Arc<Array<Scaler>>,
     unscaled: Unscaled,
+    /// The policy's floor, so that an optimizer can check a scale for its own scaler without a wait.
+    floor: f32,
 }
 
 /// Whether `unscale` has been called since the last `update`.
@@ -62,20 +64,23 @@ pub struct ScalerStatus {
     pub scale: f32,
     /// Clean steps since the last overflow or growth.
     pub growth_tracker: u32,
-    /// Whether the last update met an overflow with the scale already at its floor.
+    /// Whether the last update met an overflow with a scale that cannot fall: one that is at its
+    /// floor, or fixed.
     pub overflow_at_floor: bool,
 }
 
 impl LossScaler {
     /// A scaler with these settings. It compiles the kernels and waits for `stream`.
     pub fn new(stream: &Stream, settings: LossScale) -> Result<Self> {
+        let scaler = settings.to_scaler()?;
         let unscale = [&list::scale::apply.entry, &list::scale_f64::apply.entry];
         for kernel in unscale.into_iter().chain([&list::control::update_scaler.entry]) {
             stream.device().backend().load(kernel)?;
         }
         Ok(Self {
-            cell: Arc::new(Array::from_slice(stream, "a loss scaler", &[settings.to_scaler()?])?),
+            cell: Arc::new(Array::from_slice(stream, "a loss scaler", &[scaler])?),
             unscaled: Unscaled::No,
+            floor: scaler.policy.floor,
         })
     }
 
@@ -149,6 +154,21 @@ impl LossScaler {
         })
     }
 
+    /// Like [`Self::set_scale`] without the wait, for a scaler that is not shared.
+    pub(crate) fn queue_scale(&self, stream: &Stream, scale: f64) -> Result<()> {
+        let fresh = LossScale::fixed(scale).floor(self.floor.into()).to_scaler_naming("scale")?;
+        self.check_device(stream)?;
+        let queue = stream.eager("changing a loss scaler")?;
+        for (field, value) in
+            [(self.scale(), fresh.state.scale), (self.inv_scale(), fresh.inv_scale)]
+        {
+            // SAFETY: the field is one live `f32` on this device, the value is on the stack, and
+            // the queue is not capturing.
+            unsafe { queue.upload(field.address(), (&raw const value).cast(), size_of::<f32>()) }?;
+        }
+        Ok(())
+    }
+
     fn track(&mut self, now: Unscaled) {
         if self.unscaled != Unscaled::Unknown {
             self.unscaled = now;
@@ -158,12 +178,13 @@ impl LossScaler {
     /// Takes a checkpoint's state. That abandons the step in progress, so `unscale` may follow.
     pub(crate) fn restore(&mut self, stream: &Stream, scaler: Scaler) -> Result<()> {
         self.write(stream, scaler)?;
+        self.floor = scaler.policy.floor;
         self.track(Unscaled::No);
         Ok(())
     }
 
     pub(crate) fn share(&self) -> Self {
-        Self { cell: self.cell.clone(), unscaled: Unscaled::No }
+        Self { cell: self.cell.clone(), unscaled: Unscaled::No, floor: self.floor }
     }
 
     pub(crate) fn device(&self) -> &Device {

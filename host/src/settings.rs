@@ -67,6 +67,12 @@ pub fn positive(setting: &str, value: f64) -> Result<f64> {
     require(setting, value, valid, "a positive number from 1.2e-38 to 3.4e38")
 }
 
+/// A clipping limit. Infinity clips nothing.
+pub fn limit(setting: &str, value: f64) -> Result<f64> {
+    let valid = value == f64::INFINITY || positive(setting, value).is_ok();
+    require(setting, value, valid, "a positive number from 1.2e-38 to 3.4e38, or infinity")
+}
+
 pub fn betas(betas: (f64, f64)) -> Result<(f64, f64)> {
     let valid = [betas.0, betas.1].iter().all(|beta| (0.0..1.0).contains(beta));
     require("betas", betas, valid, "two numbers, each at least 0 and below 1")

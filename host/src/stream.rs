@@ -203,6 +203,11 @@ impl Sequencer {
         Ok(Self { last_use: device.backend().new_event()?, last_stream: None })
     }
 
+    /// Makes `queue` wait, on the device, for all work that went through here. It is not capturing.
+    pub fn hold(&self, queue: &dyn Queue) -> Result<()> {
+        self.last_stream.map_or(Ok(()), |_| self.last_use.hold(queue))
+    }
+
     /// Queues `work` after all earlier work that went through here. The stream is not capturing.
     pub fn run<T>(&mut self, stream: &Stream, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let (queue, this_stream) = (stream.queue()?, (stream.id, thread::current().id()));

@@ -5,13 +5,13 @@ use std::sync::PoisonError;
 
 use candle_core::{Device, Var};
 use candle_nn::VarMap;
-use fusedstep::Algorithm;
+use fusedstep::GroupSettings;
 
 use crate::bridge::Bridge;
 use crate::optimizer::Variables;
 use crate::{Optimizer, Result};
 
-/// A `VarMap`'s variables with their names, in the order of those.
+/// A `VarMap`'s variables with their names, sorted by name.
 pub fn named_vars(vars: &VarMap) -> impl Iterator<Item = (String, Var)> + use<> {
     let vars = vars.data().lock().unwrap_or_else(PoisonError::into_inner);
     BTreeMap::from_iter(vars.clone()).into_iter()
@@ -20,7 +20,7 @@ pub fn named_vars(vars: &VarMap) -> impl Iterator<Item = (String, Var)> + use<> 
 /// Gathers an [`Optimizer`]'s variables.
 #[derive(Debug)]
 #[must_use = "a builder does nothing until it is built"]
-pub struct OptimizerBuilder<A: Algorithm> {
+pub struct OptimizerBuilder<A: GroupSettings> {
     device: Device,
     groups: Vec<Group<A>>,
     vars: Variables,
@@ -33,7 +33,7 @@ struct Group<A> {
     len: usize,
 }
 
-impl<A: Algorithm> OptimizerBuilder<A> {
+impl<A: GroupSettings> OptimizerBuilder<A> {
     pub(crate) fn new(device: &Device) -> Self {
         Self { device: device.clone(), groups: Vec::new(), vars: Variables::default() }
     }
@@ -48,9 +48,9 @@ impl<A: Algorithm> OptimizerBuilder<A> {
         settings: A,
         vars: impl IntoIterator<Item = (impl Into<String>, Var)>,
     ) -> Self {
-        let Variables(vars) = Variables::sorted(vars);
-        self.groups.push(Group { name: name.into(), settings, len: vars.len() });
-        self.vars.0.extend(vars);
+        let vars = Variables::sorted(vars);
+        self.groups.push(Group { name: name.into(), settings, len: vars.count() });
+        self.vars.append(vars);
         self
     }
 
@@ -60,8 +60,8 @@ impl<A: Algorithm> OptimizerBuilder<A> {
     }
 
     /// Like [`build`](Self::build), with any option of [fusedstep's
-    /// builder](fusedstep::OptimizerBuilder), such as loss scaling or compact state. See the [crate's
-    /// example](crate).
+    /// builder](fusedstep::OptimizerBuilder), such as loss scaling, a moving average or each
+    /// group's state format. See the [crate's example](crate).
     pub fn build_with(
         self,
         options: impl FnOnce(fusedstep::OptimizerBuilder<'_, A>) -> fusedstep::OptimizerBuilder<'_, A>,
@@ -71,12 +71,12 @@ impl<A: Algorithm> OptimizerBuilder<A> {
         // Before the locks are taken, in case `options` reads a variable.
         let builder = options(fusedstep::Optimizer::builder(bridge.stream()));
         let inner = bridge.lend(&vars.loans(), &[], |params, _| {
-            let mut params = vars.0.iter().map(|(name, _)| name).zip(params);
-            let builder = groups.iter().fold(builder, |builder, group| {
-                builder.group(&group.name, group.settings, params.by_ref().take(group.len))
+            let mut params = vars.named(params);
+            let builder = groups.into_iter().fold(builder, |builder, group| {
+                builder.group(group.name, group.settings, params.by_ref().take(group.len))
             });
             builder.build()
         })?;
-        Optimizer::assemble(inner, bridge, vars, groups.into_iter().next().map(|group| group.name))
+        Optimizer::assemble(inner, bridge, vars)
     }
 }

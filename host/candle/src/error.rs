@@ -57,8 +57,10 @@ pub enum Error {
     #[error("candle's stream is being captured in a graph; use the optimizer before or after")]
     Capturing,
 
-    /// A step with other gradients would leave the accumulated ones for a later step.
-    #[error("accumulated gradients are pending; `accumulate` these too, then `step_accumulated`")]
+    /// Gradients have been accumulated, and the call would lose them or leave them for a later step.
+    #[error(
+        "accumulated gradients are pending; `accumulate` any others, then call `step_accumulated`"
+    )]
     PendingSums,
 
     /// A checkpoint cannot tell unnamed variables apart, and a `VarMap` lists them in a different

@@ -54,6 +54,7 @@ pub use error::{Error, Result};
 pub use fusedstep;
 #[doc(no_inline)]
 pub use fusedstep::{
-    Adagrad, Adam, Algorithm, Lamb, LossScale, NovoGrad, Report, Sgd, StateFormat, WeightDecay,
+    Adagrad, Adam, Algorithm, AnyAlgorithm, GradNorms, GroupSettings, Lamb, Lion, LossScale,
+    NovoGrad, Report, Sgd, StateFormat, WeightDecay, schedule,
 };
 pub use optimizer::Optimizer;

@@ -1,14 +1,18 @@
 //! Adagrad.
 
+use fusedstep_kernels::abi::{PrepareArgs, UpdateArgs};
+use fusedstep_kernels::kernel::Kernel;
 use fusedstep_kernels::list;
 use fusedstep_kernels::rules::Group;
-use fusedstep_kernels::rules::adagrad::AdagradSettings;
+use fusedstep_kernels::rules::adagrad::{AdagradSettings, AdagradStep};
 use serde::{Deserialize, Serialize};
 
-use super::pipeline::{Kernels, Passes};
-use super::{Definition, State, WeightDecay};
-use crate::Result;
+use super::common::{self, WeightDecay};
+use super::definition::{Definition, Facts, Stateless};
+use super::elementwise::{FullPass, Twins};
+use super::passes::{Launch, Members, Passes, Pipeline};
 use crate::settings::{self, settings};
+use crate::{Result, Stream};
 
 settings! {
     /// Adagrad ([Duchi, Hazan and Singer](https://jmlr.org/papers/v12/duchi11a.html)).
@@ -38,20 +42,21 @@ impl Adagrad {
     }
 }
 
+const KERNELS: Twins<UpdateArgs<AdagradStep<f32>>> =
+    Twins { plain: &list::adagrad::update, averaged: &list::adagrad_averaged::update };
+
 impl Definition for Adagrad {
-    type Rule = AdagradSettings;
-    const NAME: &'static str = "Adagrad";
-    const KERNELS: Kernels<AdagradSettings> =
-        Kernels { prepare: &list::adagrad::prepare, passes: Passes::One(&list::adagrad::update) };
-    const F64_KERNELS: Option<Kernels<AdagradSettings>> = Some(Kernels {
-        prepare: &list::adagrad_f64::prepare,
-        passes: Passes::One(&list::adagrad_f64::update),
-    });
-    const STATES: &'static [State] = &[State::SumOfSquares];
+    type Rule = AdagradStep<f32>;
+    const FACTS: Facts = Facts::new("Adagrad");
+    const PREPARE: &'static Kernel<PrepareArgs<Self::Rule>> = &list::adagrad::prepare;
+
+    fn passes(stream: &Stream, members: &Members<'_, Self>) -> Result<Box<dyn Passes<Self::Rule>>> {
+        KERNELS.passes(stream, members)
+    }
 
     fn to_group(&self) -> Result<Group<AdagradSettings>> {
         let rule = AdagradSettings { epsilon: settings::positive("epsilon", self.epsilon)? };
-        super::group(self.lr, self.weight_decay, self.maximize, rule)
+        common::group(self.lr, self.weight_decay, self.maximize, rule)
     }
 
     fn learning_rate(&self) -> f64 {
@@ -61,4 +66,12 @@ impl Definition for Adagrad {
     fn with_lr(self, lr: f64) -> Self {
         self.lr(lr)
     }
+}
+
+impl Stateless for Adagrad {
+    const PASSES: &'static dyn Passes<Self::Rule> = &FullPass(KERNELS.plain);
+    const F64: Option<&'static dyn Launch<AdagradSettings>> = Some(&Pipeline {
+        prepare: &list::adagrad_f64::prepare,
+        passes: &FullPass(&list::adagrad_f64::update),
+    });
 }

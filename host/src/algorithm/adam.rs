@@ -1,14 +1,19 @@
 //! Adam, AdamW and AMSGrad.
 
+use fusedstep_kernels::abi::PrepareArgs;
+use fusedstep_kernels::kernel::Kernel;
 use fusedstep_kernels::list;
-use fusedstep_kernels::rules::Group;
-use fusedstep_kernels::rules::adam::AdamSettings;
+use fusedstep_kernels::rules::adam::{AdamSettings, AdamStep};
+use fusedstep_kernels::rules::state::StateSpec;
+use fusedstep_kernels::rules::{Group, Prepare};
 use serde::{Deserialize, Serialize};
 
-use super::pipeline::{CompactKernels, Kernels, Passes};
-use super::{Definition, State, WeightDecay};
-use crate::Result;
+use super::common::{self, WeightDecay};
+use super::definition::{Definition, Facts, Stateless};
+use super::elementwise::{EveryFormat, FullPass, Twins};
+use super::passes::{Launch, Members, Passes, Pipeline};
 use crate::settings::{self, settings};
+use crate::{Result, Stream};
 
 settings! {
     /// Adam ([Kingma and Ba](https://arxiv.org/abs/1412.6980)), with AdamW's decoupled decay
@@ -40,7 +45,8 @@ settings! {
         weight_decay: WeightDecay,
         /// Whether to divide by `1 − βᵗ`. On by default.
         bias_correction: bool,
-        /// Whether `v̂` uses the largest `v` so far, kept in [`State::MaxSecondMoment`].
+        /// Whether `v̂` uses the largest `v` so far, kept in
+        /// [`State::MaxSecondMoment`](crate::State::MaxSecondMoment).
         amsgrad: bool,
         /// Whether to negate the gradient.
         maximize: bool,
@@ -67,22 +73,30 @@ impl Adam {
     }
 }
 
+const KERNELS: EveryFormat<AdamStep<f32>> = EveryFormat {
+    full: Twins { plain: &list::adam::update, averaged: &list::adam_averaged::update },
+    remainder: Twins {
+        plain: &list::adam_remainder::update,
+        averaged: &list::adam_averaged::remainder,
+    },
+    bf16_moments: Twins {
+        plain: &list::adam_bf16_moments::update,
+        averaged: &list::adam_averaged::bf16_moments,
+    },
+    eight_bit: Twins {
+        plain: &list::adam_eight_bit::update,
+        averaged: &list::adam_averaged::eight_bit,
+    },
+};
+
 impl Definition for Adam {
-    type Rule = AdamSettings;
-    const NAME: &'static str = "Adam";
-    const KERNELS: Kernels<AdamSettings> =
-        Kernels { prepare: &list::adam::prepare, passes: Passes::One(&list::adam::update) };
-    const F64_KERNELS: Option<Kernels<AdamSettings>> = Some(Kernels {
-        prepare: &list::adam_f64::prepare,
-        passes: Passes::One(&list::adam_f64::update),
-    });
-    const COMPACT_KERNELS: Option<CompactKernels> = Some([
-        &list::adam_remainder::update,
-        &list::adam_bf16_moments::update,
-        &list::adam_eight_bit::update,
-    ]);
-    const STATES: &'static [State] =
-        &[State::FirstMoment, State::SecondMoment, State::MaxSecondMoment];
+    type Rule = AdamStep<f32>;
+    const FACTS: Facts = Facts { has_compact_state: true, ..Facts::new("Adam") };
+    const PREPARE: &'static Kernel<PrepareArgs<Self::Rule>> = &list::adam::prepare;
+
+    fn passes(stream: &Stream, members: &Members<'_, Self>) -> Result<Box<dyn Passes<Self::Rule>>> {
+        KERNELS.passes(stream, members)
+    }
 
     fn to_group(&self) -> Result<Group<AdamSettings>> {
         let (beta1, beta2) = settings::betas(self.betas)?;
@@ -94,7 +108,7 @@ impl Definition for Adam {
             grad_averaging: true,
             amsgrad: self.amsgrad,
         };
-        super::group(self.lr, self.weight_decay, self.maximize, rule)
+        common::group(self.lr, self.weight_decay, self.maximize, rule)
     }
 
     fn learning_rate(&self) -> f64 {
@@ -105,7 +119,19 @@ impl Definition for Adam {
         self.lr(lr)
     }
 
-    fn used_states(&self) -> &'static [State] {
-        if self.amsgrad { Self::STATES } else { &Self::STATES[..2] }
+    fn used_states(&self) -> &'static [StateSpec] {
+        if self.amsgrad { Self::Rule::STATES } else { &Self::Rule::STATES[..2] }
     }
+
+    fn check_change(&self, new: &Self, _is_fresh: bool) -> Result<()> {
+        common::unchanged("`amsgrad`", self.amsgrad, new.amsgrad)
+    }
+}
+
+impl Stateless for Adam {
+    const PASSES: &'static dyn Passes<Self::Rule> = &FullPass(KERNELS.full.plain);
+    const F64: Option<&'static dyn Launch<AdamSettings>> = Some(&Pipeline {
+        prepare: &list::adam_f64::prepare,
+        passes: &FullPass(&list::adam_f64::update),
+    });
 }

@@ -1,14 +1,18 @@
 //! NovoGrad.
 
+use fusedstep_kernels::abi::{PrepareArgs, UpdateArgs};
+use fusedstep_kernels::kernel::Kernel;
 use fusedstep_kernels::list;
 use fusedstep_kernels::rules::Group;
-use fusedstep_kernels::rules::novograd::NovoGradSettings;
+use fusedstep_kernels::rules::novograd::{NovoGradSettings, NovoGradStep};
 use serde::{Deserialize, Serialize};
 
-use super::pipeline::{Kernels, Passes};
-use super::{Definition, NormType, State, WeightDecay};
-use crate::Result;
+use super::common::{self, NormType, WeightDecay};
+use super::definition::{Definition, Facts, Stateless};
+use super::elementwise::{FullPass, Twins};
+use super::passes::{Members, Passes};
 use crate::settings::{self, settings};
+use crate::{Result, Stream};
 
 settings! {
     /// NovoGrad ([Ginsburg et al.](https://arxiv.org/abs/1905.11286)), in Apex's form. Its second
@@ -68,12 +72,17 @@ impl NovoGrad {
     }
 }
 
+const KERNELS: Twins<UpdateArgs<NovoGradStep>> =
+    Twins { plain: &list::novograd::update, averaged: &list::novograd_averaged::update };
+
 impl Definition for NovoGrad {
-    type Rule = NovoGradSettings;
-    const NAME: &'static str = "NovoGrad";
-    const KERNELS: Kernels<NovoGradSettings> =
-        Kernels { prepare: &list::novograd::prepare, passes: Passes::One(&list::novograd::update) };
-    const STATES: &'static [State] = &[State::FirstMoment];
+    type Rule = NovoGradStep;
+    const FACTS: Facts = Facts::new("NovoGrad");
+    const PREPARE: &'static Kernel<PrepareArgs<Self::Rule>> = &list::novograd::prepare;
+
+    fn passes(stream: &Stream, members: &Members<'_, Self>) -> Result<Box<dyn Passes<Self::Rule>>> {
+        KERNELS.passes(stream, members)
+    }
 
     fn to_group(&self) -> Result<Group<NovoGradSettings>> {
         let (beta1, beta2) = settings::betas(self.betas)?;
@@ -86,7 +95,7 @@ impl Definition for NovoGrad {
             grad_averaging: self.grad_averaging,
             start_from_gradient: !self.init_zero,
         };
-        super::group(self.lr, self.weight_decay, self.maximize, rule)
+        common::group(self.lr, self.weight_decay, self.maximize, rule)
     }
 
     fn learning_rate(&self) -> f64 {
@@ -97,9 +106,23 @@ impl Definition for NovoGrad {
         self.lr(lr)
     }
 
-    fn tensor_norm(&self) -> Option<NormType> {
-        Some(self.norm_type)
+    fn check_change(&self, new: &Self, is_fresh: bool) -> Result<()> {
+        if is_fresh {
+            return Ok(());
+        }
+        // Under L2 decay `m` averages `g/D`, and under decoupled decay it averages `g`.
+        let kind = |settings: &Self| match settings.weight_decay {
+            WeightDecay::L2(_) => "L2",
+            WeightDecay::Decoupled(_) => "Decoupled",
+        };
+        common::unchanged("the kind of `weight_decay`", kind(self), kind(new))?;
+        common::unchanged("`norm_type`", self.norm_type, new.norm_type)?;
+        common::unchanged("`grad_averaging`", self.grad_averaging, new.grad_averaging)
     }
+}
+
+impl Stateless for NovoGrad {
+    const PASSES: &'static dyn Passes<Self::Rule> = &FullPass(KERNELS.plain);
 
     fn keeping_running_norms(self) -> Self {
         self.init_zero(true)

@@ -1,14 +1,19 @@
 //! SGD with momentum.
 
+use fusedstep_kernels::abi::PrepareArgs;
+use fusedstep_kernels::kernel::Kernel;
 use fusedstep_kernels::list;
-use fusedstep_kernels::rules::Group;
-use fusedstep_kernels::rules::sgd::SgdSettings;
+use fusedstep_kernels::rules::sgd::{SgdSettings, SgdStep};
+use fusedstep_kernels::rules::state::StateSpec;
+use fusedstep_kernels::rules::{Group, Prepare};
 use serde::{Deserialize, Serialize};
 
-use super::pipeline::{CompactKernels, Kernels, Passes};
-use super::{Definition, State, WeightDecay};
-use crate::Result;
+use super::common::{self, WeightDecay};
+use super::definition::{Definition, Facts, Stateless};
+use super::elementwise::{EveryFormat, FullPass, Twins};
+use super::passes::{Members, Passes};
 use crate::settings::{self, settings};
+use crate::{Result, Stream};
 
 settings! {
     /// Stochastic gradient descent with momentum
@@ -23,7 +28,8 @@ settings! {
     pub struct Sgd {
         /// The learning rate.
         lr: f64,
-        /// μ. At 0, the default, there is no [`State::Momentum`].
+        /// μ, by default 0. There is no [`State::Momentum`](crate::State::Momentum) until it is
+        /// first above 0.
         momentum: f64,
         /// τ, from 0, the default, to 1.
         dampening: f64,
@@ -45,17 +51,31 @@ impl Sgd {
     }
 }
 
+const KERNELS: EveryFormat<SgdStep> = EveryFormat {
+    full: Twins { plain: &list::sgd::update, averaged: &list::sgd_averaged::update },
+    remainder: Twins {
+        plain: &list::sgd_remainder::update,
+        averaged: &list::sgd_averaged::remainder,
+    },
+    bf16_moments: Twins {
+        plain: &list::sgd_bf16_moments::update,
+        averaged: &list::sgd_averaged::bf16_moments,
+    },
+    eight_bit: Twins {
+        plain: &list::sgd_eight_bit::update,
+        averaged: &list::sgd_averaged::eight_bit,
+    },
+};
+
 impl Definition for Sgd {
-    type Rule = SgdSettings;
-    const NAME: &'static str = "SGD";
-    const KERNELS: Kernels<SgdSettings> =
-        Kernels { prepare: &list::sgd::prepare, passes: Passes::One(&list::sgd::update) };
-    const COMPACT_KERNELS: Option<CompactKernels> = Some([
-        &list::sgd_remainder::update,
-        &list::sgd_bf16_moments::update,
-        &list::sgd_eight_bit::update,
-    ]);
-    const STATES: &'static [State] = &[State::Momentum];
+    type Rule = SgdStep;
+    const FACTS: Facts =
+        Facts { has_compact_state: true, state_may_start_late: true, ..Facts::new("SGD") };
+    const PREPARE: &'static Kernel<PrepareArgs<Self::Rule>> = &list::sgd::prepare;
+
+    fn passes(stream: &Stream, members: &Members<'_, Self>) -> Result<Box<dyn Passes<Self::Rule>>> {
+        KERNELS.passes(stream, members)
+    }
 
     fn to_group(&self) -> Result<Group<SgdSettings>> {
         let Self { momentum, dampening, nesterov, .. } = *self;
@@ -66,7 +86,7 @@ impl Definition for Sgd {
             (0.0..=1.0).contains(&dampening),
             "a number from 0 to 1",
         )?;
-        super::group(
+        common::group(
             self.lr,
             self.weight_decay,
             self.maximize,
@@ -88,7 +108,20 @@ impl Definition for Sgd {
         self.lr(lr)
     }
 
-    fn used_states(&self) -> &'static [State] {
-        if self.momentum == 0.0 { &[] } else { Self::STATES }
+    fn used_states(&self) -> &'static [StateSpec] {
+        if self.momentum == 0.0 { &[] } else { SgdStep::STATES }
     }
+
+    /// A buffer's first value must be `g`. One that starts from zeros in mid-run gets `(1 − τ)·g`,
+    /// which is the same only without dampening.
+    fn check_change(&self, new: &Self, _is_fresh: bool) -> Result<()> {
+        let starts = self.momentum == 0.0 && new.momentum != 0.0;
+        let expected = "0 for the first step with momentum, and raise it after that step";
+        settings::require("dampening", new.dampening, !starts || new.dampening == 0.0, expected)?;
+        Ok(())
+    }
+}
+
+impl Stateless for Sgd {
+    const PASSES: &'static dyn Passes<Self::Rule> = &FullPass(KERNELS.full.plain);
 }

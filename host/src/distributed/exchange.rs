@@ -22,7 +22,7 @@ struct Bucket {
 /// same on every rank whatever types its gradients have and whichever it lacks.
 pub struct Exchange {
     pub shares: Shares,
-    /// This rank's own bucket, and then one more, which is reused for each other rank's share.
+    /// This rank's own buckets, and then one more, which is reused for each other rank's share.
     sums: Array<f32>,
     buckets: Vec<Bucket>,
     /// Where each tensor starts in `sums`.
@@ -37,27 +37,32 @@ pub struct Exchange {
 }
 
 impl Exchange {
+    /// `additions` are as for [`Shares::new`].
     pub fn new(
         stream: &Stream,
         mode: Mode,
-        lengths: &[usize],
+        (lengths, additions): (&[usize], &[usize]),
         rank: usize,
         size: usize,
     ) -> Result<Self> {
         const WHAT: &str = "the gradients that ranks sum";
-        let shares = Shares::new(mode, lengths, rank, size);
+        let shares = Shares::new(mode, (lengths, additions), rank, size);
         let room = |len: &usize| len.next_multiple_of(LINE_BYTES / size_of::<f32>());
         let ours = shares.list.iter().filter(|share| shares.is_ours(share.owner));
         let own_len = ours.flat_map(|share| &lengths[share.tensors.clone()]).map(room).sum();
 
         let (mut buckets, mut starts, mut chunk) = (Vec::new(), Vec::new(), 0);
+        let mut own_end = 0;
         for share in &shares.list {
-            let first = if shares.is_ours(share.owner) { 0 } else { own_len };
+            let first = if shares.is_ours(share.owner) { own_end } else { own_len };
             let (first_chunk, mut end) = (chunk, first);
             for len in &lengths[share.tensors.clone()] {
                 starts.push(end);
                 end += room(len);
                 chunk += len.div_ceil(CHUNK_LEN as usize) as u32;
+            }
+            if shares.is_ours(share.owner) {
+                own_end = end;
             }
             let (chunks, elements) = (first_chunk..chunk, first..end);
             buckets.push(Bucket { owner: share.owner, chunks, elements });
@@ -91,7 +96,7 @@ impl Exchange {
     /// Queues the averaging of the gradients.
     ///
     /// # Safety
-    /// `given` is for the lengths that this was made for. Its call set [`Slot::GRAD`], without
+    /// `given` is for the lengths that this was made for. Its call set [`Slot::X`], without
     /// `f64`, and [`Slot::OUT`] holds each tensor's [`Self::average`].
     pub unsafe fn average_grads(
         &self,
@@ -103,7 +108,7 @@ impl Exchange {
         for bucket in self.buckets.iter().filter(|bucket| !bucket.chunks.is_empty()) {
             let args = ContributeArgs {
                 chunks: given.chunks().at(bucket.chunks.start as usize),
-                grad: given.column(Slot::GRAD),
+                grad: given.column(Slot::X),
                 out: given.column(Slot::OUT),
                 weight: self.weight,
             };
@@ -137,7 +142,7 @@ impl Exchange {
             count: if self.adds_norm { own.chunk_count() } else { 0 },
             total: self.tally.ptr(stream),
             tensors: given.tensors(),
-            grad: given.column(Slot::GRAD),
+            grad: given.column(Slot::X),
             votes: self.votes(stream),
         };
         // SAFETY: the caller's conditions, and the tally has room for a vote on each tensor.

@@ -84,6 +84,13 @@ impl<'a, T: Element> View<'a, T> {
         Self { region, element: PhantomData }
     }
 
+    /// The same memory as elements of `U`, to which it must be aligned.
+    pub(crate) fn cast<U: Element>(self) -> View<'a, U> {
+        assert!(self.address().is_multiple_of(size_of::<U>() as u64), "a view is misaligned");
+        let len = self.region.bytes() / size_of::<U>();
+        View::new(Region { len, dtype: U::DTYPE, ..self.region })
+    }
+
     /// Borrows `len` elements of another library's memory. On the emulator, `address` is a host
     /// pointer.
     ///

@@ -2,13 +2,12 @@
 
 use fusedstep_kernels::abi::{self, Clip, Flag, NormJob, ScaleArgs};
 use fusedstep_kernels::list;
+use fusedstep_kernels::rules::norm::CLIP_EPSILON;
 
-use super::{Scalar, scale_args};
+use super::Scalar;
+use super::scale::scale_args;
 use crate::plan::{Slot, Types};
 use crate::{MaybeTensorMut, NormType, Plan, Result, Stream, ViewMut, settings};
-
-/// What PyTorch's `clip_grad_norm_` adds to the norm.
-pub(crate) const CLIP_EPSILON: f32 = 1e-6;
 
 /// `g ← g·min(max_norm / (G + 10⁻⁶), 1)`, where `G` is the norm of all gradients together.
 ///
@@ -24,7 +23,8 @@ pub struct ClipGradNorm<'a> {
 }
 
 impl<'a> ClipGradNorm<'a> {
-    /// Clips to `max_norm`, and writes `G` as it was before to the one element of `total`.
+    /// Clips to `max_norm`, and writes `G` as it was before to the one element of `total`. A
+    /// limit of infinity only measures.
     pub fn new(max_norm: impl Into<Scalar<'a>>, total: impl Into<ViewMut<'a, f32>>) -> Self {
         Self {
             max_norm: max_norm.into(),
@@ -57,7 +57,7 @@ impl<'a> ClipGradNorm<'a> {
             Some(grad) => call.write(Slot::X, "grad", grad.0, Types::UpToF32),
             None => call.leave_out(&[Slot::X]),
         })?;
-        let max_norm = self.max_norm.bind(&mut call, "max_norm", settings::positive)?;
+        let max_norm = self.max_norm.bind(&mut call, "max_norm", settings::limit)?;
         let total = Some(call.output("total", self.total, 1)?);
         let overflow = call.flag(self.overflow)?;
 

@@ -1,14 +1,14 @@
 //! Apex's older LAMB in two calls, between which the caller finds the norms.
 
-use fusedstep_kernels::abi::LambStage2Args;
+use fusedstep_kernels::abi::{Groups, LambStage2Args};
 use fusedstep_kernels::list;
 use fusedstep_kernels::rules::lamb;
 
 use super::scalar::FlagUse;
 use super::{Scalar, Step};
-use crate::algorithm::Definition;
-use crate::algorithm::pipeline::{Kernels, Passes};
-use crate::plan::{Slot, Types};
+use crate::algorithm::{Definition, Launch, Pipeline, StoredDirection, columns};
+use crate::check::Types;
+use crate::plan::Slot;
 use crate::{
     DType, Lamb, Plan, Result, State, Stream, TensorMut, TensorRef, View, ViewMut, settings,
 };
@@ -49,19 +49,21 @@ impl<'a> LambStage1<'a> {
         tensors: impl IntoIterator<Item = LambStage1Tensors<'t>>,
     ) -> Result<()> {
         let mut call = plan.call(stream)?;
-        let controls = self.0.bind(&mut call)?;
+        let (group, controls) = self.0.bind(&mut call)?;
         call.each(tensors, |call, tensors| {
             let [m, v] =
                 [tensors.first_moment, tensors.second_moment].map(|view| TensorMut::from(view).0);
-            call.read(Slot::WEIGHT, "param", tensors.param, Types::UpToF32)?;
-            call.read(Slot::GRAD, "grad", tensors.grad, Types::UpToF32)?;
-            call.write(Slot::STATE[0], State::FirstMoment.name(), m, Types::Only(DType::F32))?;
-            call.write(Slot::STATE[1], State::SecondMoment.name(), v, Types::Only(DType::F32))?;
-            call.write(Slot::COPY, "direction", tensors.direction.0, Types::UpToF32)
+            call.read(columns::WEIGHT, "param", tensors.param, Types::UpToF32)?;
+            call.read(columns::GRAD, "grad", tensors.grad, Types::UpToF32)?;
+            call.write(columns::STATE[0], State::FirstMoment.name(), m, Types::Only(DType::F32))?;
+            call.write(columns::STATE[1], State::SecondMoment.name(), v, Types::Only(DType::F32))?;
+            call.write(columns::COPY, "direction", tensors.direction.0, Types::UpToF32)
         })?;
-        let kernels = Kernels { passes: Passes::LambStage1, ..Lamb::KERNELS };
+        let update = Pipeline { prepare: Lamb::PREPARE, passes: &StoredDirection };
         // SAFETY: the columns are set, without `f64`, and this pass does not write the weights.
-        call.finish(|launcher| unsafe { kernels.launch(launcher, controls) })
+        call.finish(|launcher| unsafe {
+            update.launch(launcher, Groups::One(group), controls, None)
+        })
     }
 }
 

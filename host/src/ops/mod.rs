@@ -39,13 +39,11 @@ mod update_scale;
 mod zero;
 
 pub use axpby::{Axpby, AxpbyTensors, Checked};
-pub(crate) use clip::CLIP_EPSILON;
 pub use clip::ClipGradNorm;
 pub use cross_entropy::{CrossEntropy, CrossEntropyTensors};
 pub use lamb_stages::{LambStage1, LambStage1Tensors, LambStage2, LambStage2Tensors};
 pub use norm::Norm;
 pub use scalar::{Scalar, StepNumber};
-pub(crate) use scale::scale_args;
 pub use scale::{Scale, ScaleTensors};
 pub use step::{Step, StepTensors};
 pub use update_scale::UpdateScale;

@@ -1,14 +1,16 @@
 //! One optimizer update on tensors that the caller owns.
 
-use fusedstep_kernels::abi::{Clip, Flag, Groups, Operand};
+use fusedstep_kernels::abi::{Clip, Controls, Flag, Groups, Operand, TensorNorms};
+use fusedstep_kernels::rules::norm::NormKind;
+use fusedstep_kernels::rules::{Group, Prepare};
 
 use super::scalar::FlagUse;
 use super::{Scalar, StepNumber};
-use crate::algorithm::pipeline::Controls;
-use crate::plan::{Call, Slot, Types};
+use crate::algorithm::{KernelSettings, Launch, Pipeline, columns};
+use crate::check::Types;
+use crate::plan::Call;
 use crate::{
-    Algorithm, Error, NormType, Plan, Result, State, Stream, TensorMut, TensorRef, View, ViewMut,
-    settings,
+    Algorithm, Error, Plan, Result, State, Stream, TensorMut, TensorRef, View, ViewMut, settings,
 };
 
 /// One parameter, its gradient and its state, for [`Step`].
@@ -43,22 +45,22 @@ impl<'a> StepTensors<'a> {
     fn bind<A: Algorithm>(
         mut self,
         call: &mut Call<'_>,
-        algorithm: &A,
+        states: &[RuleState],
         types: Types,
     ) -> Result<()> {
-        call.read(Slot::GRAD, "grad", self.grad, types)?;
+        call.read(columns::GRAD, "grad", self.grad, types)?;
         match self.take(State::MasterWeights) {
             Some(master) => {
-                call.write(Slot::COPY, "param", self.param.0, types)?;
-                call.write(Slot::WEIGHT, State::MasterWeights.name(), master, types.exact())?;
+                call.write(columns::COPY, "param", self.param.0, types)?;
+                call.write(columns::WEIGHT, State::MasterWeights.name(), master, types.exact())?;
             }
             None => {
-                call.set(Slot::COPY, Operand::ABSENT);
-                call.write(Slot::WEIGHT, "param", self.param.0, types)?;
+                call.set(columns::COPY, Operand::ABSENT);
+                call.write(columns::WEIGHT, "param", self.param.0, types)?;
             }
         }
-        for (index, (&state, slot)) in A::STATES.iter().zip(Slot::STATE).enumerate() {
-            match (self.take(state), index < algorithm.used_states().len()) {
+        for (&(state, is_used), slot) in states.iter().zip(columns::STATE) {
+            match (self.take(state), is_used) {
                 (Some(tensor), true) => call.write(slot, state.name(), tensor, types.exact())?,
                 (None, true) => {
                     return Err(Error::MissingTensor { tensor: call.describe(state.name()) });
@@ -66,15 +68,18 @@ impl<'a> StepTensors<'a> {
                 (_, false) => call.set(slot, Operand::ABSENT),
             }
         }
-        match State::ALL.into_iter().find(|&state| self.states[state as usize].is_some()) {
+        match State::ALL.iter().find(|&&state| self.states[state as usize].is_some()) {
             Some(state) => Err(Error::UnexpectedTensor {
                 tensor: call.describe(state.name()),
-                operation: A::NAME,
+                operation: A::FACTS.name,
             }),
             None => Ok(()),
         }
     }
 }
+
+/// One of a rule's states that has a value for each element, and whether the settings use it.
+type RuleState = (State, bool);
 
 /// One update by any [`Algorithm`]. It leaves the gradients unchanged.
 ///
@@ -86,6 +91,7 @@ impl<'a> StepTensors<'a> {
 /// | --- | --- |
 /// | [`Adam`](crate::Adam) | `FirstMoment`, `SecondMoment`, and `MaxSecondMoment` for AMSGrad |
 /// | [`Sgd`](crate::Sgd) | `Momentum`, unless the momentum is 0; step 1 overwrites it |
+/// | [`Lion`](crate::Lion) | `FirstMoment` |
 /// | [`Adagrad`](crate::Adagrad) | `SumOfSquares` |
 /// | [`NovoGrad`](crate::NovoGrad) | `FirstMoment`, and [`running_norms`](Self::running_norms) |
 /// | [`Lamb`](crate::Lamb) | `FirstMoment`, `SecondMoment` |
@@ -148,8 +154,9 @@ impl<'a, A: Algorithm> Step<'a, A> {
         Self { inv_scale: inv_scale.into(), ..self }
     }
 
-    /// Clips as the gradients are read, given their `global_norm`. The two are compared as given:
-    /// both scaled or both unscaled. A norm that is not finite skips the update.
+    /// Clips as the gradients are read, given their `global_norm`. The norm and the limit are
+    /// compared as given, so both must be scaled or both unscaled.
+    /// A norm that is not finite skips the update.
     pub fn clip(
         self,
         global_norm: impl Into<View<'a, f32>>,
@@ -183,62 +190,73 @@ impl<'a, A: Algorithm> Step<'a, A> {
         tensors: impl IntoIterator<Item = StepTensors<'t>>,
     ) -> Result<()> {
         let mut call = plan.call(stream)?;
-        let algorithm = self.algorithm;
-        let controls = self.bind(&mut call)?;
-        let mut types = A::F64_KERNELS.is_none().then_some(Types::UpToF32);
+        let used = self.algorithm.used_states().len();
+        let (group, mut controls) = self.bind(&mut call)?;
+        let mut states = [(State::FirstMoment, false); columns::STATE.len()];
+        for (index, &spec) in A::Rule::STATES[..A::Rule::LAYOUT.per_element].iter().enumerate() {
+            states[index] = (State::of(spec), index < used);
+        }
+        let mut types = A::F64.is_none().then_some(Types::UpToF32);
         call.each(tensors, |call, tensors| {
             let types = *types.get_or_insert(Types::following(tensors.param.0.dtype()));
-            tensors.bind(call, &algorithm, types)
+            tensors.bind::<A>(call, &states[..A::Rule::LAYOUT.per_element], types)
         })?;
-        let kernels = A::F64_KERNELS.filter(|_| types == Some(Types::F64)).unwrap_or(A::KERNELS);
+        let in_f32 = Pipeline { prepare: A::PREPARE, passes: A::PASSES };
+        let update: &dyn Launch<_> = match A::F64 {
+            Some(in_f64) if types == Some(Types::F64) => in_f64,
+            _ => &in_f32,
+        };
 
         // SAFETY: every column that the rule uses is set, to `f64` only for the `f64` kernels. The
         // call checked the controls, and the norms come first where there are running norms.
         call.finish(|launcher| unsafe {
-            if let Some(norm_type) = algorithm.tensor_norm() {
-                let maxima = norm_type == NormType::Max;
-                launcher.norm_partials(Slot::GRAD, controls.inv_scale, controls.skip, maxima)?;
-                launcher.combine(launcher.norm_job(norm_type.kind()), None, 1, Flag::default())?;
+            if let Some(kind) = A::Rule::tensor_norm(&group.rule) {
+                let maxima = kind == NormKind::Max;
+                launcher.norm_partials(columns::GRAD, controls.inv_scale, controls.skip, maxima)?;
+                launcher.combine(launcher.norm_job(kind), None, 1, Flag::default())?;
+                [controls.tensor_norms.l2, controls.tensor_norms.max] = launcher.norms();
             }
-            kernels.launch(launcher, controls)
+            update.launch(launcher, Groups::One(group), controls, None)
         })
     }
 
     /// Checks everything but the list of tensors.
-    pub(super) fn bind(self, call: &mut Call<'_>) -> Result<Controls<A::Rule>> {
+    pub(super) fn bind(self, call: &mut Call<'_>) -> Result<(Group<KernelSettings<A>>, Controls)> {
+        let group = self.algorithm.to_group()?;
         let tensors = call.tensors();
         let tensor = || "`running_norms`".to_owned();
-        let running_norms = match (self.running_norms, self.algorithm.tensor_norm()) {
+        let running = match (self.running_norms, A::Rule::tensor_norm(&group.rule)) {
             (Some(norms), Some(_)) => Some(call.output("running_norms", norms, tensors)?),
             (None, None) => None,
             (None, Some(_)) => return Err(Error::MissingTensor { tensor: tensor() }),
             (Some(_), None) => {
-                return Err(Error::UnexpectedTensor { tensor: tensor(), operation: A::NAME });
+                return Err(Error::UnexpectedTensor { tensor: tensor(), operation: A::FACTS.name });
             }
         };
         let clip = match self.clip {
             None => Clip::NONE,
             Some((norm, max_norm)) => Clip {
                 norm: Some(call.input("global_norm", norm, 1)?),
-                max_norm: max_norm.bind(call, "max_norm", settings::positive)?,
-                epsilon: A::CLIP_EPSILON,
+                max_norm: max_norm.bind(call, "max_norm", settings::limit)?,
+                epsilon: A::FACTS.clip_epsilon,
             },
         };
         let (skip, overflow) = self.flag.bind(call)?;
-        Ok(Controls {
-            groups: Groups::One(self.algorithm.to_group()?),
+        let controls = Controls {
             votes: None,
             count: self.step.bind(call)?,
             lr: self.lr.map(|lr| call.input("lr", lr, 1)).transpose()?,
+            lr_multiplier: None,
             decay_rates: self
                 .decay_rates
                 .map(|rates| call.input("per_tensor_decay", rates, tensors))
                 .transpose()?,
             inv_scale: self.inv_scale.bind(call, "inv_scale", settings::finite)?,
             clip,
-            running_norms,
+            tensor_norms: TensorNorms { running, ..TensorNorms::none() },
             skip,
             overflow,
-        })
+        };
+        Ok((group, controls))
     }
 }

@@ -1,53 +1,56 @@
-//! Building an optimizer, which is when all its memory is allocated.
+//! Building an optimizer, which is when its memory is allocated.
 
+use std::collections::HashMap;
+use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
-use fusedstep_kernels::abi::{Operand, Progress};
-use fusedstep_kernels::list;
-
-use super::state::rounding_keys;
-use super::{Mailbox, NamedGroup, Optimizer, Param, Ranks, Scaling, StateFormat, Storage, to_row};
+use super::control::{Control, Knobs, Scale};
+use super::format::StateFormat;
+use super::graphs::Graphs;
+use super::model::{Model, Options};
+use super::object::{Latest, Optimizer};
+use super::ranks::fingerprints;
+use super::registry::{NewGroup, Registry};
+use super::steer::tables;
 use crate::distributed::{Communicator, Mode, Peers};
-use crate::memory::Array;
-use crate::{Algorithm, LossScale, LossScaler, Plan, Result, Stream, TensorRef, settings};
+use crate::{Error, GroupSettings, LossScale, LossScaler, Result, Stream, TensorRef};
 
 /// Gathers an [`Optimizer`]'s parameters and options.
 #[must_use = "a builder does nothing until it is built"]
-pub struct OptimizerBuilder<'a, A: Algorithm> {
+pub struct OptimizerBuilder<'a, A: GroupSettings> {
     stream: &'a Stream,
-    groups: Vec<NamedGroup<A>>,
-    names: Vec<String>,
-    /// Each with its group's index.
-    params: Vec<(usize, TensorRef<'a>)>,
+    groups: Vec<NewGroup<'a>>,
     scale: Scale,
-    max_norm: Option<f64>,
+    /// `None` until the caller chooses, since the default depends on the algorithms.
+    max_norm: Option<Option<f64>>,
     format: StateFormat,
-    rounding_seed: u64,
-    ranks: Option<(Mode, Arc<dyn Communicator>)>,
+    group_formats: Vec<(String, StateFormat)>,
+    average_decay: Option<f64>,
+    options: Options,
+    communicator: Option<Arc<dyn Communicator>>,
+    settings: PhantomData<A>,
 }
 
-enum Scale {
-    None,
-    Own(LossScale),
-    Shared(LossScaler),
-}
-
-impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
-    pub(super) fn new(stream: &'a Stream) -> Self {
-        let (groups, names, params, format, rounding_seed, ranks) = Default::default();
-        Self {
+impl<A: GroupSettings> Optimizer<A> {
+    /// Starts building an optimizer on the stream's device.
+    pub fn builder(stream: &Stream) -> OptimizerBuilder<'_, A> {
+        OptimizerBuilder {
             stream,
-            groups,
-            names,
-            params,
-            format,
-            rounding_seed,
-            ranks,
+            groups: Vec::new(),
             scale: Scale::None,
-            max_norm: A::DEFAULT_MAX_NORM,
+            max_norm: None,
+            format: StateFormat::Full,
+            group_formats: Vec::new(),
+            average_decay: None,
+            options: Options::default(),
+            communicator: None,
+            settings: PhantomData,
         }
     }
+}
 
+impl<'a, A: GroupSettings> OptimizerBuilder<'a, A> {
     /// Adds a group of named parameters with its own settings.
     ///
     /// Parameters may mix `f32`, `f16` and `bf16`. Each step takes them in the order that they are
@@ -58,11 +61,7 @@ impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
         settings: A,
         params: impl IntoIterator<Item = (impl Into<String>, impl Into<TensorRef<'a>>)>,
     ) -> Self {
-        for (name, param) in params {
-            self.names.push(name.into());
-            self.params.push((self.groups.len(), param.into()));
-        }
-        self.groups.push(NamedGroup { name: name.into(), settings });
+        self.groups.push(NewGroup::new(name, settings, StateFormat::Full, params));
         self
     }
 
@@ -78,21 +77,47 @@ impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
     }
 
     /// Clips the unscaled gradients of all groups together to this L2 norm, as `clip_grad_norm_`
-    /// does. `None` is the default, except for [`Lamb`](crate::Lamb).
+    /// does. `None` or infinity means no clipping, and the norm is still reported. That is the
+    /// default, unless a group uses [`Lamb`](crate::Lamb).
     pub fn clip_global_norm(self, max_norm: impl Into<Option<f64>>) -> Self {
-        Self { max_norm: max_norm.into(), ..self }
+        Self { max_norm: Some(max_norm.into()), ..self }
     }
 
-    /// Stores the state in a smaller format. [`build`](Self::build) refuses one that does not suit
-    /// the algorithm or a parameter.
+    /// Stores the state in a smaller format, in every group that has no
+    /// [format of its own](Self::group_state_format). [`build`](Self::build) refuses one that does
+    /// not suit a group's algorithm or parameters.
     pub fn state_format(self, format: StateFormat) -> Self {
         Self { format, ..self }
+    }
+
+    /// Gives the group of this name its own state format, as in 8-bit state for the matrices and
+    /// full state for the embeddings. The group may be added before or after this call.
+    pub fn group_state_format(mut self, group: impl Into<String>, format: StateFormat) -> Self {
+        self.group_formats.push((group.into(), format));
+        self
+    }
+
+    /// Keeps an exponential moving average of the weights, in 4 more bytes an element.
+    ///
+    /// It starts from the parameters. Each update of a parameter then sets
+    /// `a ← decay·a + (1 − decay)·w`, in the same pass and from the full-precision weight. A step
+    /// that is skipped leaves it alone. See [`Optimizer::swap_in_average`].
+    pub fn moving_average(self, decay: f64) -> Self {
+        let options = Options { averages: true, ..self.options };
+        Self { average_decay: Some(decay), options, ..self }
+    }
+
+    /// Makes each step post every parameter's gradient norm to the host, for
+    /// [`Optimizer::grad_norms`] and [`Optimizer::last_skipped_norms`]. This adds two small
+    /// launches to a step, and no pass over the gradients.
+    pub fn watch_gradients(self) -> Self {
+        Self { options: Options { watches: true, ..self.options }, ..self }
     }
 
     /// Seeds the stochastic rounding of a [`StateFormat`]. It is 0 by default. The random bits
     /// depend only on this, a parameter's name and step count, and the element.
     pub fn rounding_seed(self, rounding_seed: u64) -> Self {
-        Self { rounding_seed, ..self }
+        Self { options: Options { rounding_seed, ..self.options }, ..self }
     }
 
     /// Makes each step average the gradients of all `ranks` first. Every rank keeps all the state,
@@ -101,14 +126,14 @@ impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
     /// A rank without a gradient for a parameter adds zeros. If no rank has one, the parameter is
     /// left out of the step.
     pub fn data_parallel(self, ranks: impl Communicator) -> Self {
-        Self { ranks: Some((Mode::DataParallel, Arc::new(ranks))), ..self }
+        self.with_ranks(Mode::DataParallel, Arc::new(ranks))
     }
 
     /// Like [`data_parallel`](Self::data_parallel), but each parameter's state is on one rank,
     /// which updates it and sends it to the others
     /// ([Rajbhandari et al.](https://arxiv.org/abs/1910.02054), stage 1).
     pub fn sharded(self, ranks: impl Communicator) -> Self {
-        Self { ranks: Some((Mode::Sharded, Arc::new(ranks))), ..self }
+        self.with_ranks(Mode::Sharded, Arc::new(ranks))
     }
 
     /// Checks everything, allocates the state and compiles the kernels. Waits for the stream, and
@@ -119,94 +144,71 @@ impl<'a, A: Algorithm> OptimizerBuilder<'a, A> {
     /// unless all have the same settings and parameters, and
     /// [`RankFailed`](crate::Error::RankFailed) for another's error.
     pub fn build(mut self) -> Result<Optimizer<A>> {
-        let Some((mode, communicator)) = self.ranks.take() else { return self.build_here(None) };
+        let Some(communicator) = self.communicator.take() else { return self.build_here(None) };
         let (stream, peers) = (self.stream, Peers::new(self.stream, communicator)?);
-        let params: Vec<_> = self.params.iter().map(|&(_, param)| param).collect();
-        let built = self.build_here(Some((mode, &peers))).and_then(|mut optimizer| {
-            optimizer.fingerprints(stream, mode, &params).map(|prints| (optimizer, prints))
+        let params = NewGroup::tensors(&self.groups);
+        let built = self.build_here(Some(&peers)).and_then(|optimizer| {
+            let prints = fingerprints(stream, &optimizer.model, &optimizer.control, &params)?;
+            Ok((optimizer, prints))
         });
         let optimizer = peers.agree(stream, "build", built)?;
         Ok(Optimizer { peers: Some(peers), ..optimizer })
     }
 
-    /// All that involves no other rank.
-    fn build_here(self, peers: Option<(Mode, &Peers)>) -> Result<Optimizer<A>> {
-        let Self { stream, groups, names, params, scale, max_norm, format, rounding_seed, .. } =
-            self;
-        settings::unique("group", groups.iter().map(|group| &group.name))?;
-        settings::unique("parameter", &names)?;
-        let group_rows = groups.iter().map(|group| to_row(&group.name, &group.settings));
-        let group_rows = group_rows.collect::<Result<Vec<_>>>()?;
-        for (name, (group, param)) in names.iter().zip(&params) {
-            format.check(name, param.dtype(), &groups[*group].settings)?;
-        }
-        let progress = Progress { max_norm: device_max_norm(max_norm)?, ..Progress::default() };
-        let (scaler, scaling) = match scale {
-            Scale::None => (LossScaler::new(stream, LossScale::fixed(1.0))?, Scaling::None),
-            Scale::Own(settings) => (LossScaler::new(stream, settings)?, Scaling::Own),
-            Scale::Shared(scaler) => (scaler, Scaling::Shared),
-        };
-        let scale = scaler.status(stream)?.scale;
+    fn with_ranks(self, mode: Mode, communicator: Arc<dyn Communicator>) -> Self {
+        let options = Options { mode: Some(mode), ..self.options };
+        Self { communicator: Some(communicator), options, ..self }
+    }
 
-        const WHAT: &str = "the optimizer's tables";
-        let group_of: Vec<u32> = params.iter().map(|&(group, _)| group as u32).collect();
-        let mut lengths: Vec<_> = params.iter().map(|(_, param)| param.len()).collect();
-        let ranks = peers.map(|peers| Ranks::new(stream, peers, &lengths, &names)).transpose()?;
-        if let Some(ranks) = &ranks {
-            ranks.exchange.shares.keep_ours(&mut lengths);
-        }
-        let needs = params.iter().zip(&lengths).map(|((group, param), &len)| {
-            (len, format.parts(param.dtype(), &groups[*group].settings))
-        });
-        let running_norms = groups.iter().any(|group| group.settings.tensor_norm().is_some());
-        let mut optimizer = Optimizer {
-            storage: Storage::new(stream, format, needs, &rounding_keys(rounding_seed, &names))?,
-            rounding_seed,
-            plan: Plan::named(stream, "the optimizer", lengths.clone(), names)?,
-            params: params
-                .iter()
-                .map(|&(group, param)| Param {
-                    group,
-                    dtype: param.dtype(),
-                    len: param.len(),
-                    operand: Operand::ABSENT,
-                })
-                .collect(),
-            groups,
-            group_table: Array::from_slice(stream, WHAT, &group_rows)?,
-            group_rows,
-            group_of: Array::from_slice(stream, WHAT, &group_of)?,
-            progress: Array::from_slice(stream, WHAT, &[progress])?,
-            max_norm,
-            scaler,
-            scaling,
-            mailbox: Mailbox::new(stream.device(), scale)?,
-            partly_loaded: false,
-            ranks,
+    /// The part of [`Self::build`] that involves no other rank.
+    fn build_here(mut self, peers: Option<&Peers>) -> Result<Optimizer<A>> {
+        self.assign_formats()?;
+        let Self { stream, groups, average_decay, .. } = self;
+        let registry = Registry::default().with(&groups)?;
+        let facts = groups.iter().map(|group| group.settings.facts());
+        let default_max_norm =
+            facts.chain([A::WITHOUT_GROUPS]).find_map(|facts| facts.default_max_norm);
+        let max_norm = self.max_norm.unwrap_or(default_max_norm);
+        let control = Control::new(
+            stream,
+            Knobs { max_norm, lr_multiplier: 1.0, average_decay },
+            self.scale,
+        )?;
+
+        let mut model = Model::new(stream, (registry, self.options), None, peers)?;
+        let params = NewGroup::tensors(&groups);
+        model.bind(stream, &params)?;
+        model.follow_params(stream, 0, &params)?;
+        Ok(Optimizer {
             peers: None,
-        };
-        optimizer.reload_params(stream, params.into_iter().map(|(_, param)| param))?;
+            graphs: Graphs::new(tables(&model, &control)),
+            model,
+            control,
+            default_format: self.format,
+            latest: Latest::Build,
+            stashed_params: None,
+            remainders_cleared: Default::default(),
+            settings: PhantomData,
+        })
+    }
 
-        let mut kernels = optimizer.kernels(stream).entries();
-        kernels.push(&list::control::decide.entry);
-        match running_norms {
-            true => kernels.extend([&list::both_norms::partials.entry, &list::norm::combine.entry]),
-            false => kernels.push(&list::l2_norm::partials.entry),
+    /// Gives each group the last format that was named for it, or else the builder's.
+    fn assign_formats(&mut self) -> Result<()> {
+        let mut named: HashMap<_, _> = self.group_formats.iter().cloned().collect();
+        for group in &mut self.groups {
+            group.format = named.remove(&group.name).unwrap_or(self.format);
         }
-        kernels.into_iter().try_for_each(|kernel| stream.device().backend().load(kernel))?;
-        Ok(optimizer)
+        named
+            .into_keys()
+            .min()
+            .map_or(Ok(()), |name| Err(Error::UnknownName { kind: "group", name }))
     }
 }
 
-/// Checks a clipping limit. On the device, infinity stands for none.
-pub(super) fn device_max_norm(max_norm: Option<f64>) -> Result<f32> {
-    max_norm.map_or(Ok(f32::INFINITY), |limit| {
-        Ok(settings::positive("clip_global_norm", limit)? as f32)
-    })
-}
-
-impl<A: Algorithm> std::fmt::Debug for OptimizerBuilder<'_, A> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("OptimizerBuilder").field("params", &self.names).finish_non_exhaustive()
+impl<A: GroupSettings> fmt::Debug for OptimizerBuilder<'_, A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names: Vec<_> =
+            self.groups.iter().flat_map(|group| &group.params).map(|(name, _)| name).collect();
+        f.debug_struct("OptimizerBuilder").field("params", &names).finish_non_exhaustive()
     }
 }

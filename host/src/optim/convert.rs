@@ -3,11 +3,12 @@
 use std::iter::zip;
 use std::ops::Range;
 
-use fusedstep_kernels::rules::compact::{BLOCK_LEN, Compact, Floor, Moment};
+use fusedstep_kernels::rules::compact::{BLOCK_LEN, Compact, Floor};
 use fusedstep_kernels::rules::random::HALF;
+use fusedstep_kernels::rules::state::StateSpec;
 
-use super::format::{Part, StateFormat};
-use crate::{Result, State};
+use super::format::{MASTER, Part, StateFormat};
+use crate::Result;
 
 /// Gives a range of a part's bytes.
 pub type Source<'a> = &'a dyn Fn(Part, Range<usize>) -> Result<Vec<u8>>;
@@ -15,12 +16,12 @@ pub type Source<'a> = &'a dyn Fn(Part, Range<usize>) -> Result<Vec<u8>>;
 /// Takes a range of a part's bytes.
 pub type Sink<'a> = &'a dyn Fn(Part, Range<usize>, &[u8]) -> Result<()>;
 
-/// Some of one parameter's elements, starting with a block.
+/// A range of one parameter's elements, which starts at the start of a block.
 #[derive(Clone)]
 pub struct Piece {
     pub format: StateFormat,
     /// The parameter's moments.
-    pub states: &'static [State],
+    pub states: &'static [StateSpec],
     pub elements: Range<usize>,
 }
 
@@ -37,7 +38,7 @@ impl Piece {
         let decode = |(index, code)| {
             let floor = floors.get(index / BLOCK_LEN * self.states.len() + which);
             self.moments().decode(
-                Moment(which),
+                self.states[which].sign,
                 code,
                 Floor(f32::from_bits(floor.copied().unwrap_or(0))),
             )
@@ -49,7 +50,7 @@ impl Piece {
     /// The master weights, given the bytes of the half-precision parameter.
     pub fn read_master(&self, source: Source<'_>, param: &[u8]) -> Result<Vec<f32>> {
         if self.format == StateFormat::Full {
-            let bits = self.read(source, Part::State(State::MasterWeights))?;
+            let bits = self.read(source, MASTER)?;
             return Ok(bits.into_iter().map(f32::from_bits).collect());
         }
         let halves = zip(from_bytes(param, 2), self.read(source, Part::Remainder)?);
@@ -61,12 +62,12 @@ impl Piece {
         let part = Part::Floors(moments.len());
         let mut floors = vec![0; part.len(self.elements.len())];
         for (which, values) in moments.iter().enumerate() {
-            let (moment, mut codes) = (Moment(which), Vec::new());
+            let (sign, mut codes) = (self.states[which].sign, Vec::new());
             for (index, block) in values.chunks(BLOCK_LEN).enumerate() {
                 let largest = block.iter().fold(0.0, |largest, value| value.abs().max(largest));
-                let floor = Floor::under(largest, moment);
+                let floor = Floor::under(largest, sign);
                 floors[index * moments.len() + which] = floor.0.to_bits();
-                codes.extend(block.iter().map(|&x| self.moments().encode(moment, x, floor, HALF)));
+                codes.extend(block.iter().map(|&x| self.moments().encode(sign, x, floor, HALF)));
             }
             self.write(sink, Part::State(self.states[which]), codes)?;
         }
@@ -78,7 +79,7 @@ impl Piece {
     pub fn write_master(&self, sink: Sink<'_>, master: &[f32]) -> Result<Option<Vec<u8>>> {
         let Some(compact) = self.format.compact() else {
             let bits = master.iter().map(|weight| weight.to_bits()).collect();
-            return self.write(sink, Part::State(State::MasterWeights), bits).map(|()| None);
+            return self.write(sink, MASTER, bits).map(|()| None);
         };
         let (param, remainder) = master.iter().map(|&weight| compact.split(weight, HALF)).unzip();
         self.write(sink, Part::Remainder, remainder).map(|()| Some(to_bytes(param, 2)))

@@ -3,17 +3,21 @@
 use std::ops::Range;
 
 use fusedstep_kernels::rules::compact::{BLOCK_LEN, Compact};
+use fusedstep_kernels::rules::state::{Extent, StateSpec};
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-use crate::{Algorithm, DType, Error, Result, State};
+use crate::algorithm::Facts;
+use crate::{DType, Error, Result};
 
 /// How an [`Optimizer`](crate::Optimizer) stores its state. The update itself is always the same,
 /// in `f32`. A smaller format frees memory and moves fewer bytes in a step.
 ///
-/// All but `Full` are for [`Adam`](crate::Adam) and [`Sgd`](crate::Sgd) with `bf16` parameters.
-/// The parameter is then the upper half of its own master weight, and the optimizer keeps only the
-/// *remainder*. The sizes below are AdamW's, with the parameter and a `bf16` gradient.
+/// All but `Full` are for [`Adam`](crate::Adam), [`Sgd`](crate::Sgd) and [`Lion`](crate::Lion) with
+/// `bf16` parameters. The parameter is then the upper half of its own master weight, and the
+/// optimizer keeps only the lower bits, the *remainder*. The sizes below are AdamW's, with the
+/// parameter and a `bf16` gradient. Each group can have
+/// [its own format](crate::OptimizerBuilder::group_state_format).
 ///
 /// ```
 /// use fusedstep::{Adam, Buffer, Device, Optimizer, StateFormat, Stream, Update, bf16};
@@ -51,17 +55,20 @@ pub enum StateFormat {
 /// One of the tensors that are kept for a parameter.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Part {
-    State(State),
+    State(StateSpec),
     Remainder,
     /// For each block, the floor of each of this many moments.
     Floors(usize),
 }
 
+pub const MASTER: Part = Part::State(StateSpec::MASTER_WEIGHTS);
+pub const AVERAGE: Part = Part::State(StateSpec::MOVING_AVERAGE);
+
 impl Part {
     /// Its name in checkpoints.
     pub fn name(self) -> &'static str {
         match self {
-            Self::State(state) => state.name(),
+            Self::State(state) => state.name,
             Self::Remainder => "remainder",
             Self::Floors(_) => "floors",
         }
@@ -70,7 +77,7 @@ impl Part {
     /// Its length for a parameter of `len` elements.
     pub fn len(self, len: usize) -> usize {
         match self {
-            Self::State(State::RunningNorm) => 1,
+            Self::State(StateSpec { extent: Extent::Tensor, .. }) => 1,
             Self::Floors(moments) => len.div_ceil(BLOCK_LEN) * moments,
             _ => len,
         }
@@ -92,50 +99,11 @@ impl StateFormat {
         matches!(self, Self::Bf16Moments | Self::EightBit)
     }
 
-    /// Refuses a parameter that cannot have its state in this format.
-    pub(super) fn check<A: Algorithm>(self, name: &str, dtype: DType, settings: &A) -> Result<()> {
-        if self == Self::Full {
-            return Ok(());
-        }
-        let refuse = |subject: String, expected| {
-            let (setting, value) = ("`state_format`".into(), format!("{self:?} for {subject}"));
-            Err(Error::InvalidSetting { setting, value, expected })
-        };
-        if A::COMPACT_KERNELS.is_none() {
-            return refuse(A::NAME.into(), "Full, or use Adam or SGD");
-        }
-        if dtype != DType::Bf16 {
-            return refuse(
-                format!("`{name}`, which is {dtype}"),
-                "Full, or use only bf16 parameters",
-            );
-        }
-        // A running maximum would keep every upward rounding.
-        if self.is_lossy() && settings.used_states().contains(&State::MaxSecondMoment) {
-            return refuse(format!("`{name}`, which uses AMSGrad"), "Full or Remainder");
-        }
-        Ok(())
-    }
-
-    /// What is kept for a parameter of this type, in a group with these settings.
-    pub(super) fn parts<A: Algorithm>(self, dtype: DType, settings: &A) -> Vec<Part> {
-        let moments = settings.used_states();
-        let mut parts: Vec<_> = moments.iter().copied().map(Part::State).collect();
-        parts.extend(match self {
-            Self::Full => (dtype != DType::F32).then_some(Part::State(State::MasterWeights)),
-            _ => Some(Part::Remainder),
-        });
-        if self == Self::EightBit && !moments.is_empty() {
-            parts.push(Part::Floors(moments.len()));
-        }
-        parts.extend(settings.tensor_norm().map(|_| Part::State(State::RunningNorm)));
-        parts
-    }
-
     /// The type of a part's elements.
     pub(super) fn dtype(self, part: Part) -> Dtype {
         match (part, self) {
-            (Part::State(_), Self::Full | Self::Remainder) => Dtype::F32,
+            (Part::State(StateSpec { may_round: false, .. }), _)
+            | (Part::State(_), Self::Full | Self::Remainder) => Dtype::F32,
             (Part::State(_), Self::Bf16Moments) => Dtype::BF16,
             (Part::State(_), Self::EightBit) => Dtype::U8,
             (Part::Remainder, Self::EightBit) => Dtype::I8,
@@ -153,5 +121,56 @@ impl StateFormat {
     pub(super) fn bytes(self, part: Part, elements: Range<usize>) -> Range<usize> {
         let offset = |element| part.len(element).saturating_mul(self.size(part));
         offset(elements.start)..offset(elements.end)
+    }
+}
+
+/// The states that a group keeps, and their format.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Kept {
+    pub format: StateFormat,
+    /// Every state that its settings have needed so far. SGD keeps its buffer at a momentum of 0.
+    pub states: &'static [StateSpec],
+}
+
+impl Kept {
+    /// The states that have a value for each element.
+    pub fn moments(self) -> &'static [StateSpec] {
+        &self.states[..self.states.partition_point(|state| state.extent == Extent::Element)]
+    }
+
+    /// Refuses a parameter that cannot have its state in this format.
+    pub fn check(self, name: &str, dtype: DType, algorithm: Facts) -> Result<()> {
+        let (subject, expected) = if self.format == StateFormat::Full {
+            return Ok(());
+        } else if !algorithm.has_compact_state {
+            (algorithm.name.into(), "Full for its group, or use Adam, SGD or Lion")
+        } else if dtype != DType::Bf16 {
+            let expected =
+                "Full for its group with `group_state_format`, or use only bf16 parameters";
+            (format!("`{name}`, which is {dtype}"), expected)
+        } else if self.format.is_lossy() && self.moments().iter().any(|state| !state.may_round) {
+            (
+                format!("`{name}`, which keeps a state that cannot be rounded, as AMSGrad does"),
+                "Full or Remainder",
+            )
+        } else {
+            return Ok(());
+        };
+        let value = format!("{:?} for {subject}", self.format);
+        Err(Error::InvalidSetting { setting: "`state_format`".into(), value, expected })
+    }
+
+    /// The tensors of a parameter of this type. With `averages`, they include its moving average.
+    pub fn parts(self, dtype: DType, averages: bool) -> Vec<Part> {
+        let mut parts: Vec<_> = self.states.iter().copied().map(Part::State).collect();
+        parts.extend(match self.format {
+            StateFormat::Full => (dtype != DType::F32).then_some(MASTER),
+            _ => Some(Part::Remainder),
+        });
+        if self.format == StateFormat::EightBit && !self.moments().is_empty() {
+            parts.push(Part::Floors(self.moments().len()));
+        }
+        parts.extend(averages.then_some(AVERAGE));
+        parts
     }
 }

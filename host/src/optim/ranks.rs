@@ -1,45 +1,15 @@
 //! An optimizer's part in a [distributed](crate::distributed) run.
 
-use fusedstep_kernels::abi::Ptr;
+use super::control::Control;
+use super::model::Model;
+use super::object::Optimizer;
+use crate::distributed::Fingerprint;
+use crate::{GroupSettings, Result, Stream, TensorRef};
 
-use super::Optimizer;
-use crate::distributed::{Exchange, Fingerprint, Mode, Peers};
-use crate::ops::Norm;
-use crate::plan::{Launcher, Slot};
-use crate::{Algorithm, Buffer, Plan, Result, Stream, TensorRef};
-
-pub struct Ranks {
-    /// For the caller's tensors, whole. The optimizer's own plan is for the averaged gradients,
-    /// and gives another rank's tensors no elements.
-    pub plan: Plan,
-    pub exchange: Exchange,
-}
-
-impl Ranks {
-    pub fn new(
-        stream: &Stream,
-        (mode, peers): (Mode, &Peers),
-        lengths: &[usize],
-        names: &[String],
-    ) -> Result<Self> {
-        let mut plan = Plan::named(stream, "the optimizer", lengths.into(), names.into())?;
-        let exchange = Exchange::new(stream, mode, lengths, peers.rank, peers.size)?;
-        let mut call = plan.call(stream)?;
-        call.each(0..lengths.len(), |call, tensor| {
-            call.set(Slot::OUT, exchange.average(tensor));
-            Ok(())
-        })?;
-        Ok(Self { plan, exchange })
-    }
-}
-
-/// Sums the norm over all ranks, and returns where its square is.
-pub type SumNorms<'a> = &'a dyn Fn(&Launcher<'_>) -> Result<Ptr<f32>>;
-
-impl<A: Algorithm> Optimizer<A> {
+impl<A: GroupSettings> Optimizer<A> {
     /// The one rank that keeps a parameter's state, unless all do.
     pub(super) fn owner(&self, param: usize) -> Option<usize> {
-        self.ranks.as_ref().and_then(|ranks| ranks.exchange.shares.owner(param))
+        self.model.ranks.as_ref().and_then(|ranks| ranks.exchange.shares.owner(param))
     }
 
     /// The rank that keeps a parameter's state, if this one does not.
@@ -47,39 +17,17 @@ impl<A: Algorithm> Optimizer<A> {
         self.owner(param).filter(|&owner| self.peers.as_ref().is_some_and(|p| p.rank != owner))
     }
 
-    /// All that ranks must share for their steps to match.
-    pub(super) fn fingerprints(
-        &mut self,
-        stream: &Stream,
-        mode: Mode,
-        params: &[TensorRef<'_>],
-    ) -> Result<Vec<Fingerprint>> {
-        let mut norms = Buffer::<f32>::zeroed(stream, params.len())?;
-        if let Some(Ranks { plan, .. }) = &mut self.ranks {
-            Norm::l2().per_tensor(&mut norms).run(stream, plan, params.iter().copied())?;
+    /// Copies each sharded parameter from its owner to the other ranks, and waits for that.
+    /// `params` have been checked, and are borrowed for writing.
+    pub(super) fn share_params(&self, stream: &Stream, params: &[TensorRef<'_>]) -> Result<()> {
+        if let (Some(ranks), Some(peers)) = (&self.model.ranks, &self.peers) {
+            let bytes = |index: usize| params[index].region.as_bytes();
+            ranks.exchange.gather_params(&*peers.communicator, stream, bytes)?;
         }
-        let groups: Vec<_> =
-            self.groups.iter().map(|group| (&group.name, group.settings)).collect();
-        let kinds: Vec<_> =
-            self.params.iter().map(|param| (param.group, param.dtype, param.len)).collect();
-        let format = (self.storage.format, self.rounding_seed);
-        let scaling = (self.scaling, self.scaler.read(stream)?, self.max_norm);
-        Ok(vec![
-            Fingerprint::of("whether it shards", mode),
-            Fingerprint::of("its algorithm, groups or settings", (groups, format)),
-            Fingerprint::of("its loss scale or clipping", scaling),
-            Fingerprint::of(
-                "its parameters' names, order, lengths or types",
-                (self.plan.names(), kinds),
-            ),
-            Fingerprint::of(
-                "its parameters' values, which `distributed::copy_from_first` can share",
-                norms.to_vec(stream)?,
-            ),
-        ])
+        stream.synchronize()
     }
 
-    /// [`Peers::agree`], if there are any.
+    /// [`Peers::agree`](crate::distributed::Peers::agree), if there are other ranks.
     pub(super) fn agree<T>(
         &self,
         stream: &Stream,
@@ -91,4 +39,35 @@ impl<A: Algorithm> Optimizer<A> {
             None => outcome.map(|(value, _)| value),
         }
     }
+}
+
+/// All that ranks must share for their steps to match. `new_params` are those being added.
+pub fn fingerprints(
+    stream: &Stream,
+    model: &Model,
+    control: &Control,
+    new_params: &[TensorRef<'_>],
+) -> Result<Vec<Fingerprint>> {
+    let Model { registry, options, .. } = model;
+    let groups: Vec<_> =
+        registry.groups.iter().map(|group| (&group.name, &group.settings, group.kept)).collect();
+    let kinds: Vec<_> =
+        registry.params.iter().map(|p| (p.group, p.dtype, p.len, p.shape)).collect();
+    let knobs = control.knobs();
+    let settings = (groups, options, knobs.lr_multiplier, knobs.average_decay);
+    let scaling = (control.scaling, control.scaler.read(stream)?, knobs.max_norm);
+    Ok(vec![
+        Fingerprint::of("whether it shards", options.mode),
+        Fingerprint::of("its algorithm, groups or settings", settings),
+        Fingerprint::of("its loss scale or clipping", scaling),
+        Fingerprint::of(
+            "its parameters' names, order, lengths, shapes or types",
+            (&registry.names, kinds),
+        ),
+        Fingerprint::of_bits(
+            "its parameters' values, which `distributed::copy_from_first` can share",
+            stream,
+            new_params,
+        )?,
+    ])
 }

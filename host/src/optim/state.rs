@@ -1,92 +1,104 @@
-//! What an optimizer keeps for each parameter.
+//! The memory that an optimizer keeps for each parameter.
 
-use std::ops::Range;
+use std::sync::Arc;
 
 use fusedstep_kernels::abi::{Format, Operand, Ptr};
 use fusedstep_kernels::rules::compact::BLOCK_LEN;
+use fusedstep_kernels::rules::state::StateSpec;
 
 use super::format::{Part, StateFormat};
-use crate::memory::{Arena, Array, Owner, Region};
-use crate::{DType, Result, State, Stream, View};
+use crate::memory::{Arena, Array};
+use crate::{DType, Result, Stream, View};
 
-/// What is known of a parameter besides its name.
-#[derive(Clone, Copy)]
-pub struct Param {
-    pub group: usize,
-    pub dtype: DType,
-    pub len: usize,
-    /// Its address and format. A step must bring the same, or the list is out of order.
-    pub operand: Operand,
-}
+const WHAT: &str = "the optimizer's state";
+const RUNNING_NORM: Part = Part::State(StateSpec::RUNNING_NORM);
 
-impl Param {
-    /// Its memory, for use on `stream` alone: no other stream or graph would keep it alive.
-    ///
-    /// # Safety
-    /// It is live at its registered address for all work that is queued on `stream` with the view.
-    pub unsafe fn bytes<'a>(&self, stream: &'a Stream) -> View<'a, u8> {
-        let Self { dtype, len, operand, .. } = *self;
-        Region { address: operand.address(), len, dtype, owner: Owner::Lent(stream) }.as_bytes()
-    }
-}
-
-/// The state of all parameters, zeroed at first.
-pub struct Storage {
+/// One tensor for [`Storage::allocate`].
+pub struct Request {
+    pub param: usize,
+    pub part: Part,
     pub format: StateFormat,
-    /// Bytes. Compact tensors have room for whole blocks.
-    tensors: Arena,
-    /// What each tensor of the arena is, and its parameter's length.
-    parts: Vec<(Part, usize)>,
-    /// Each parameter's tensors in the arena.
-    ranges: Vec<Range<usize>>,
+    /// The parameter's elements on this rank.
+    pub len: usize,
+}
+
+/// The state of all parameters, zeroed at first. A tensor never moves once it is allocated.
+#[derive(Clone)]
+pub struct Storage {
+    /// One for each call of [`Self::allocate`].
+    arenas: Vec<Arc<Arena>>,
+    /// Each parameter's tensors.
+    parts: Vec<Vec<Placed>>,
     /// Updates applied to each parameter.
     pub counters: Array<u64>,
     /// Each parameter's key to the bits that round its state.
     pub keys: Array<u32>,
-    /// One for each parameter, if the algorithm has them.
-    running_norms: Option<Array<f32>>,
+    /// One for each parameter, whether its rule uses it or not. `prepare` indexes them directly.
+    pub running_norms: Array<f32>,
+}
+
+#[derive(Clone, Copy)]
+struct Placed {
+    part: Part,
+    arena: usize,
+    index: usize,
+    /// The bytes in use. A compact tensor has room for whole blocks after them.
+    bytes: usize,
 }
 
 impl Storage {
-    /// Takes each parameter's length and parts.
-    pub fn new(
-        stream: &Stream,
-        format: StateFormat,
-        params: impl Iterator<Item = (usize, Vec<Part>)>,
-        keys: &[u32],
-    ) -> Result<Self> {
-        const WHAT: &str = "the optimizer's state";
-        let (mut parts, mut ranges, mut running_norms) = (Vec::new(), Vec::new(), false);
-        for (len, mut own) in params {
-            running_norms |= own.pop_if(|part| *part == Part::State(State::RunningNorm)).is_some();
-            ranges.push(parts.len()..parts.len() + own.len());
-            parts.extend(own.into_iter().map(|part| (part, len)));
-        }
-        let unit = format.compact().map_or(1, |_| BLOCK_LEN);
-        let sizes = parts
-            .iter()
-            .map(|&(part, len)| (DType::U8, format.bytes(part, 0..len.next_multiple_of(unit)).end));
+    /// Storage for as many parameters as there are `keys`. The first keep the state that they have
+    /// in `earlier`, and the others have none yet.
+    pub fn new(stream: &Stream, earlier: Option<&Self>, keys: &[u32]) -> Result<Self> {
+        let mut parts = earlier.map_or(Vec::new(), |earlier| earlier.parts.clone());
+        parts.resize(keys.len(), Vec::new());
         Ok(Self {
-            tensors: Arena::zeroed_as(stream, WHAT, sizes)?,
-            counters: Array::zeroed(stream, WHAT, ranges.len())?,
-            keys: Array::from_slice(stream, WHAT, keys)?,
-            running_norms: running_norms
-                .then(|| Array::zeroed(stream, WHAT, ranges.len()))
-                .transpose()?,
-            format,
+            arenas: earlier.map_or(Vec::new(), |earlier| earlier.arenas.clone()),
             parts,
-            ranges,
+            counters: padded(stream, earlier.map(|earlier| &earlier.counters), keys.len())?,
+            running_norms: padded(
+                stream,
+                earlier.map(|earlier| &earlier.running_norms),
+                keys.len(),
+            )?,
+            keys: Array::from_slice(stream, WHAT, keys)?,
         })
+    }
+
+    /// Allocates those of these tensors that do not exist yet, all at once. Waits for `stream`.
+    pub fn allocate(
+        &mut self,
+        stream: &Stream,
+        requests: impl Iterator<Item = Request>,
+    ) -> Result<()> {
+        let missing: Vec<_> =
+            requests.filter(|new| self.find(new.param, new.part).is_none()).collect();
+        let room = |&Request { part, format, len, .. }: &Request| {
+            let unit = format.compact().map_or(1, |_| BLOCK_LEN);
+            let len = if part == RUNNING_NORM { 0 } else { len.next_multiple_of(unit) };
+            (DType::U8, format.bytes(part, 0..len).end)
+        };
+        let arena = self.arenas.len();
+        self.arenas.push(Arc::new(Arena::zeroed_as(stream, WHAT, missing.iter().map(room))?));
+        for (index, Request { param, part, format, len }) in missing.into_iter().enumerate() {
+            let bytes = format.bytes(part, 0..len).end;
+            self.parts[param].push(Placed { part, arena, index, bytes });
+        }
+        Ok(())
     }
 
     /// The bytes of one part of a parameter, if it has that.
     pub fn bytes(&self, param: usize, part: Part) -> Option<View<'_, u8>> {
-        if part == Part::State(State::RunningNorm) {
-            return Some(self.running_norms.as_ref()?.view(param..param + 1).region.as_bytes());
+        let Placed { arena, index, bytes, .. } = self.find(param, part)?;
+        if part == RUNNING_NORM {
+            return Some(self.running_norms.view(param..param + 1).region.as_bytes());
         }
-        let index = self.ranges[param].clone().find(|&index| self.parts[index].0 == part)?;
-        let used = self.format.bytes(part, 0..self.parts[index].1);
-        self.tensors.view_as(index).slice(used).ok()
+        self.arenas[arena].view_as(index).slice(..bytes).ok()
+    }
+
+    /// A state that is stored as `f32`, if the parameter has it.
+    pub fn floats(&self, param: usize, state: StateSpec) -> Option<View<'_, f32>> {
+        self.bytes(param, Part::State(state)).map(View::cast)
     }
 
     /// The table's entry for one part of a parameter.
@@ -95,23 +107,37 @@ impl Storage {
             .map_or(Operand::ABSENT, |view| Operand::new(Ptr::new(view.address()), Format::F32))
     }
 
-    /// Queues the zeroing of every remainder, which makes each master weight its parameter.
-    pub fn clear_remainders(&self, stream: &Stream) -> Result<()> {
-        let queue = stream.eager("reloading parameters")?;
-        let all = (0..self.ranges.len()).filter_map(|param| self.bytes(param, Part::Remainder));
-        // SAFETY: the bytes are ours, and the queue is not capturing.
-        all.filter(|bytes| !bytes.is_empty())
-            .try_for_each(|bytes| unsafe { queue.zero(bytes.address(), bytes.len()) })
+    /// Queues the zeroing of one part of a parameter, if it has that.
+    pub fn clear(&self, stream: &Stream, param: usize, part: Part) -> Result<()> {
+        let Some(bytes) = self.bytes(param, part).filter(|bytes| !bytes.is_empty()) else {
+            return Ok(());
+        };
+        bytes.region.require_suits(stream, "the optimizer")?;
+        // SAFETY: the bytes are ours and on this device, and the queue is not capturing.
+        unsafe { stream.eager("clearing state")?.zero(bytes.address(), bytes.len()) }
     }
 
-    /// Has `stream`'s graph keep the tensors alive, which kernels reach only through the table.
+    /// Makes a graph that `stream` is capturing keep the tensors alive. Kernels find them through
+    /// the table, so no launch would do that.
     pub fn retain(&self, stream: &Stream) {
-        self.tensors.retain(stream);
+        self.arenas.iter().for_each(|arena| arena.retain(stream));
     }
 
-    pub fn running_norms(&self, stream: &Stream) -> Option<Ptr<f32>> {
-        self.running_norms.as_ref().map(|norms| norms.ptr(stream))
+    fn find(&self, param: usize, part: Part) -> Option<Placed> {
+        self.parts[param].iter().find(|placed| placed.part == part).copied()
     }
+}
+
+/// A new array of `len` values: those of `earlier`, and then zeros.
+fn padded<T: bytemuck::Pod>(
+    stream: &Stream,
+    earlier: Option<&Array<T>>,
+    len: usize,
+) -> Result<Array<T>> {
+    // SAFETY: any bits are a valid `Pod`.
+    let mut values = earlier.map_or(Ok(Vec::new()), |array| unsafe { array.read(stream) })?;
+    values.resize(len, T::zeroed());
+    Array::from_slice(stream, WHAT, &values)
 }
 
 /// The keys of parameters with these names. They depend on neither order nor rank.

@@ -4,19 +4,26 @@ use std::mem::offset_of;
 use std::sync::Arc;
 
 use fusedstep_kernels::abi::{
-    Clip, DecideArgs, Flag, Groups, Operand, Progress, Ptr, Scalar, Scaler, StepCount,
+    Clip, Controls, DecideArgs, Flag, NormJob, Operand, Progress, Ptr, Scalar, Steering, StepCount,
+    TensorNorms, WatchArgs,
 };
 use fusedstep_kernels::list;
-use fusedstep_kernels::rules::compact::Compact;
 use fusedstep_kernels::rules::norm::NormKind;
 
-use super::format::Part;
-use super::ranks::{Ranks, SumNorms};
-use super::{Optimizer, Param, Scaling};
-use crate::algorithm::pipeline::{Controls, Kernels, Passes};
-use crate::ops::scale_args;
-use crate::plan::{Access, Call, Launcher, Slot, Types};
-use crate::{Algorithm, DType, Error, Result, State, Stream, TensorMut, TensorRef};
+use super::control::{Control, Scaling};
+use super::family::Families;
+use super::mailbox::NormMailbox;
+use super::model::Ranks;
+use super::object::{Latest, Optimizer};
+use super::params::check_unmoved;
+use super::registry::Param;
+use super::state::Storage;
+use crate::algorithm::columns;
+use crate::check::{Access, Types};
+use crate::distributed::{Communicator, Exchange, Mode};
+use crate::memory::Array;
+use crate::plan::{Call, Launcher, Slot};
+use crate::{GroupSettings, MaybeTensor, Result, Stream, TensorMut, TensorRef, ViewMut};
 
 /// One parameter and its gradient, for [`Optimizer::step`].
 #[derive(Debug)]
@@ -35,10 +42,16 @@ impl<'a> Update<'a> {
     pub fn without_grad(param: impl Into<TensorMut<'a>>) -> Self {
         Self { param: param.into(), grad: None }
     }
+
+    /// [`new`](Self::new) for a gradient that is `Some`, and otherwise
+    /// [`without_grad`](Self::without_grad).
+    pub fn maybe(param: impl Into<TensorMut<'a>>, grad: impl Into<MaybeTensor<'a>>) -> Self {
+        Self { param: param.into(), grad: grad.into().0 }
+    }
 }
 
-impl<A: Algorithm> Optimizer<A> {
-    /// Queues one step, given every parameter in the order that the builder was.
+impl<A: GroupSettings> Optimizer<A> {
+    /// Queues one step, given every parameter in the order that it was added.
     ///
     /// One pass finds the norm of the unscaled gradients. If that is not finite, the whole step is
     /// skipped and no bit of any parameter or state changes. Otherwise a second pass unscales,
@@ -53,208 +66,192 @@ impl<A: Algorithm> Optimizer<A> {
         stream: &Stream,
         updates: impl IntoIterator<Item = Update<'t>>,
     ) -> Result<()> {
-        if self.partly_loaded {
-            return Err(Error::PartlyLoaded);
+        self.require_ready()?;
+        let queue = stream.queue()?;
+        let is_capturing = queue.is_capturing()?;
+        if is_capturing {
+            self.graphs.capture(stream, &self.model.plan)?;
+            self.model.storage.retain(stream);
         }
-        let (launches, params) = (self.launches(stream), &self.params);
-        let (Some(Ranks { plan, exchange }), Some(peers)) = (&mut self.ranks, &self.peers) else {
-            let call = check_updates(self.plan.call(stream)?, params, updates)?;
-            // SAFETY: the gradients were just set, and the parameters found at their addresses.
-            return call.finish(|launcher| unsafe { launches.queue(launcher, None) });
+        let (plan, ranks) = (&mut self.model.plan, &mut self.model.ranks);
+        let (params, graphs) = (&self.model.registry.params, &self.graphs);
+        let launches = Launches {
+            control: &self.control,
+            storage: &self.model.storage,
+            families: &self.model.families,
+            has_running_norms: self.model.has_running_norms,
+            grad_norms: self.model.grad_norms.as_ref(),
+            norm_mailbox: self.model.norm_mailbox.as_ref(),
+            clip_epsilon: self.model.clip_epsilon,
+        };
+        // SAFETY: both callers have a launcher of the model's plan, whose call checked the device.
+        // The gradients are set, and the parameters were found at their registered addresses.
+        let queue_all = |own: &Launcher<'_>, others: Option<Others<'_>>| unsafe {
+            if !is_capturing {
+                graphs.upload(queue)?;
+            }
+            launches.queue(own, others)
         };
 
-        if stream.retains() {
-            stream.retain(&Arc::new(peers.communicator.clone()));
+        if let (Some(Ranks { plan: whole, exchange }), Some(peers)) = (ranks, &self.peers) {
+            if stream.retains() {
+                stream.retain(&Arc::new(peers.communicator.clone()));
+            }
+            let (ranks, is_sharded) =
+                (&*peers.communicator, self.model.options.mode == Some(Mode::Sharded));
+            let call = check_updates(whole.call(stream)?, Slot::X, params, updates)?;
+            // SAFETY: `given` has the caller's gradients, and the averages as its outputs. Those
+            // are the gradients of `own`. The parameters are live, and borrowed for writing.
+            call.finish(|given| unsafe {
+                exchange.average_grads(ranks, given)?;
+                let others = Others { ranks, exchange, given, is_sharded };
+                plan.call(stream)?.finish(|own| queue_all(own, Some(others)))?;
+                let bytes = |index: usize| params[index].tensor(stream).region.as_bytes();
+                exchange.gather_params(ranks, stream, bytes)
+            })?;
+        } else {
+            let call = check_updates(plan.call(stream)?, columns::GRAD, params, updates)?;
+            call.finish(|own| queue_all(own, None))?;
         }
-        let ranks = &*peers.communicator;
-        // SAFETY: `given` has the caller's gradients and, since it was built, the averages as its
-        // outputs. Those are the gradients of `own`. The parameters were found at their addresses,
-        // and are borrowed for writing.
-        check_updates(plan.call(stream)?, params, updates)?.finish(|given| unsafe {
-            exchange.average_grads(ranks, given)?;
-            let sum_norms = |own: &Launcher<'_>| exchange.sum_norms(ranks, given, own);
-            self.plan.call(stream)?.finish(|own| launches.queue(own, Some(&sum_norms)))?;
-            exchange.gather_params(ranks, stream, |index| params[index].bytes(stream))
-        })
-    }
-
-    /// The kernels for the state's format.
-    pub(super) fn kernels(&self, stream: &Stream) -> Kernels<A::Rule> {
-        let Some((format, kernels)) = self.storage.format.compact().zip(A::COMPACT_KERNELS) else {
-            return A::KERNELS;
-        };
-        let (keys, counters) = (self.storage.keys.ptr(stream), self.storage.counters.ptr(stream));
-        let passes = Passes::Compact { kernel: kernels[format as usize], keys, counters };
-        Kernels { passes, ..A::KERNELS }
-    }
-
-    /// The addresses that steer a step. `stream`'s graph, if it has one, now keeps them alive.
-    fn launches(&self, stream: &Stream) -> Launches<A> {
-        self.storage.retain(stream);
-        let progress = self.progress.ptr(stream);
-        let field = |offset| progress.field::<f32>(offset);
-        let controls = Controls {
-            groups: Groups::Table {
-                groups: self.group_table.ptr(stream),
-                group_of: self.group_of.ptr(stream),
-            },
-            votes: self.ranks.as_ref().map(|ranks| ranks.exchange.votes(stream)),
-            count: StepCount::Counters(self.storage.counters.ptr(stream)),
-            lr: None,
-            decay_rates: None,
-            inv_scale: Scalar::Device(field(offset_of!(Progress, inv_scale))),
-            clip: Clip {
-                norm: Some(field(offset_of!(Progress, grad_norm))),
-                max_norm: Scalar::Device(field(offset_of!(Progress, max_norm))),
-                epsilon: A::CLIP_EPSILON,
-            },
-            running_norms: self.storage.running_norms(stream),
-            // A norm that is not finite is what skips the step.
-            skip: Flag::default(),
-            overflow: Flag::default(),
-        };
-        Launches {
-            kernels: self.kernels(stream),
-            controls,
-            inv_scale: Scalar::Device(self.scaler.inv_scale_ptr(stream)),
-            scaler: self.scaler.ptr(stream),
-            update_scaler: self.scaling != Scaling::Shared,
-            progress,
-            mailbox: self.mailbox.ptr(stream),
-        }
-    }
-
-    /// Takes the parameters again, after you have changed their values and perhaps moved them.
-    /// Waits for `stream`.
-    ///
-    /// Master weights restart from the parameters' values; without this call, the next step would
-    /// overwrite your changes. So call it before [`load`](Self::load), not after.
-    pub fn reload_params<'t>(
-        &mut self,
-        stream: &Stream,
-        params: impl IntoIterator<Item = impl Into<TensorRef<'t>>>,
-    ) -> Result<()> {
-        stream.eager("reloading parameters")?;
-        self.bind_params(stream, params, Masters::Restart)
-    }
-
-    /// Takes the parameters' new addresses, after you have moved them. Waits for `stream`.
-    ///
-    /// Master weights and all other state are kept. A graph that was captured before still uses
-    /// the old addresses, so capture it again.
-    pub fn rebind_params<'t>(
-        &mut self,
-        stream: &Stream,
-        params: impl IntoIterator<Item = impl Into<TensorRef<'t>>>,
-    ) -> Result<()> {
-        stream.eager("rebinding parameters")?;
-        self.bind_params(stream, params, Masters::Keep)
-    }
-
-    /// Sets every column but the caller's gradients'. The stream is not capturing.
-    fn bind_params<'t>(
-        &mut self,
-        stream: &Stream,
-        params: impl IntoIterator<Item = impl Into<TensorRef<'t>>>,
-        masters: Masters,
-    ) -> Result<()> {
-        // Checked in full first, because the table must not change unless the call succeeds.
-        let params: Vec<TensorRef<'t>> =
-            params.into_iter().take(self.params.len() + 1).map(Into::into).collect();
-        let whole = self.ranks.as_mut().map_or(&mut self.plan, |ranks| &mut ranks.plan);
-        let mut call = whole.call(stream)?;
-        call.distrust_borrows();
-        let mut operands = Vec::new();
-        call.each(&params, |call, &param| {
-            check_param(call, &self.params, param).map(|operand| operands.push(operand))
-        })?;
-        call.check_overlap()?;
-
-        let compact = self.storage.format.compact();
-        let mut call = self.plan.call(stream)?;
-        call.each(operands, |call, operand| {
-            let index = call.index();
-            let part = |part| self.storage.operand(index, part);
-            let master =
-                part(compact.map_or(Part::State(State::MasterWeights), |_| Part::Remainder));
-            let (weight, copy) =
-                if master.is_present() { (master, operand) } else { (operand, Operand::ABSENT) };
-            call.set(Slot::WEIGHT, weight);
-            call.set(Slot::COPY, copy);
-            for (&state, slot) in A::STATES.iter().zip(Slot::STATE) {
-                call.set(slot, part(Part::State(state)));
-            }
-            if compact == Some(Compact::EightBit) {
-                let moments = self.groups[self.params[index].group].settings.used_states().len();
-                call.set(Slot::FLOORS, part(Part::Floors(moments)));
-            }
-            if let Some(ranks) = &self.ranks {
-                call.set(Slot::GRAD, ranks.exchange.average(index));
-            }
-            self.params[index].operand = operand;
-            Ok(())
-        })?;
-        call.finish(|launcher| {
-            if masters == Masters::Keep || self.params.iter().all(|param| param.dtype == DType::F32)
-            {
-                return Ok(());
-            }
-            if compact.is_some() {
-                return self.storage.clear_remainders(stream);
-            }
-            let args = scale_args(launcher, Slot::COPY, Slot::WEIGHT, Scalar::Host(1.0));
-            // SAFETY: both columns were set above. Only master weights, which are ours, are
-            // written: a parameter without them has no copy, and is left out.
-            unsafe { launcher.over_chunks(&list::scale::apply, args) }
-        })?;
-        stream.synchronize()
+        self.latest = Latest::Step;
+        Ok(())
     }
 }
 
-/// What a step's kernels need besides the tensors.
-struct Launches<A: Algorithm> {
-    kernels: Kernels<A::Rule>,
-    controls: Controls<A::Rule>,
-    /// The scaler's, before this step moves it.
-    inv_scale: Scalar,
-    scaler: Ptr<Scaler>,
-    update_scaler: bool,
-    progress: Ptr<Progress>,
-    mailbox: Ptr<u64>,
+/// What a step's kernels need besides the tensors. Most fields are the model's.
+struct Launches<'a> {
+    control: &'a Control,
+    storage: &'a Storage,
+    families: &'a Families,
+    has_running_norms: bool,
+    grad_norms: Option<&'a Array<f32>>,
+    norm_mailbox: Option<&'a NormMailbox>,
+    clip_epsilon: f32,
 }
 
-impl<A: Algorithm> Launches<A> {
+/// The other ranks of a distributed step.
+#[derive(Clone, Copy)]
+struct Others<'a> {
+    ranks: &'a dyn Communicator,
+    exchange: &'a Exchange,
+    /// The launcher for the caller's own gradients.
+    given: &'a Launcher<'a>,
+    is_sharded: bool,
+}
+
+impl Launches<'_> {
     /// Queues the norm, the decision and the update.
     ///
     /// # Safety
-    /// `launcher` is of the optimizer's own plan. The gradients' column is set, without `f64`, and
-    /// the parameters are live at their registered addresses and borrowed for writing.
-    unsafe fn queue(self, launcher: &Launcher<'_>, sum_norms: Option<SumNorms<'_>>) -> Result<()> {
-        let Self { kernels, controls, inv_scale, scaler, update_scaler, progress, mailbox } = self;
-        let tensor_norms = controls.running_norms.is_some();
-        // SAFETY: the caller's conditions, and `bind_params` set the other columns. Every other
-        // address is the optimizer's, and each launch reads what those before wrote.
+    /// `launcher` is of the model's own plan. The gradients' column is set, without `f64`, and the
+    /// parameters are live at their registered addresses and borrowed for writing.
+    unsafe fn queue(&self, launcher: &Launcher<'_>, others: Option<Others<'_>>) -> Result<()> {
+        let (stream, control) = (launcher.stream, self.control);
+        let controls = self.controls(stream, others.map(|others| others.exchange.votes(stream)));
+        // The norm is unscaled by the scaler itself, since `decide` has not moved that yet.
+        let inv_scale = Scalar::Device(control.scaler.inv_scale_ptr(stream));
+        let average_rate = control.steering.ptr(stream).field(offset_of!(Steering, average_rate));
+        // SAFETY: the caller's conditions, and `Model::set_columns` set the other columns. Every
+        // other address is the optimizer's, and each launch reads what those before it wrote.
         unsafe {
-            launcher.norm_partials(Slot::GRAD, inv_scale, Flag::default(), tensor_norms)?;
-            let (squares, count) = match sum_norms {
-                Some(sum_norms) => (sum_norms(launcher)?, 1),
+            launcher.norm_partials(
+                columns::GRAD,
+                inv_scale,
+                Flag::default(),
+                self.has_running_norms,
+            )?;
+            let (squares, count) = match others {
+                Some(Others { ranks, exchange, given, .. }) => {
+                    (exchange.sum_norms(ranks, given, launcher)?, 1)
+                }
                 None => (launcher.partials()[0], launcher.chunk_count()),
             };
-            let decide = DecideArgs { squares, count, scaler, update_scaler, progress, mailbox };
-            launcher.stream.launch(&list::control::decide, 1, decide)?;
-            if tensor_norms {
-                let [l2, max] = [NormKind::L2, NormKind::Max].map(|kind| launcher.norm_job(kind));
-                launcher.combine(l2, Some(max), 1, Flag::default())?;
-            }
-            kernels.launch(launcher, controls)
+            let decide = DecideArgs {
+                squares,
+                count,
+                scaler: control.scaler.ptr(stream),
+                update_scaler: control.scaling != Scaling::Shared,
+                progress: control.progress.ptr(stream),
+                mailbox: control.mailbox.words.ptr(stream),
+            };
+            stream.launch(&list::control::decide, 1, decide)?;
+            self.norm_of_each(launcher, &controls, others)?;
+            self.families.launch(launcher, controls, average_rate)
+        }
+    }
+
+    /// Queues each gradient's own norms, and their posting to the host, if anything needs them.
+    /// They come from the partial sums of the global norm, so no gradient is read again.
+    ///
+    /// # Safety
+    /// As for [`Self::queue`], after the launches of the partial sums and of `decide`.
+    unsafe fn norm_of_each(
+        &self,
+        launcher: &Launcher<'_>,
+        controls: &Controls,
+        others: Option<Others<'_>>,
+    ) -> Result<()> {
+        let Some(norms) = self.grad_norms else { return Ok(()) };
+        let (stream, tensors) = (launcher.stream, launcher.tensors());
+        let TensorNorms { l2, max, .. } = controls.tensor_norms;
+        let job = |kind, out| NormJob { per_tensor: Some(out), ..launcher.norm_job(kind) };
+        let maxima = self.has_running_norms.then(|| job(NormKind::Max, max));
+        // SAFETY: the caller's conditions, and `norms` has room for two norms of each tensor.
+        unsafe { launcher.combine(job(NormKind::L2, l2), maxima, 1, Flag::default()) }?;
+
+        let Some(mailbox) = self.norm_mailbox else { return Ok(()) };
+        if let Some(others) = others.filter(|others| others.is_sharded && tensors != 0) {
+            // Every rank but a tensor's owner has a norm of 0 for it.
+            others.ranks.sum(stream, ViewMut::new(norms.view(0..tensors as usize)), None)?;
+        }
+        let args = WatchArgs {
+            tensors,
+            grad: launcher.column(columns::GRAD),
+            votes: controls.votes,
+            norms: l2,
+            progress: self.control.progress.ptr(stream),
+            latest: mailbox.latest.ptr(stream),
+            last_skipped: mailbox.last_skipped.ptr(stream),
+        };
+        let kernel = &list::watch::post;
+        // SAFETY: the caller's conditions. Each tensor has a thread, and a word in each mailbox.
+        unsafe { stream.launch(kernel, tensors.div_ceil(kernel.entry.bounds.threads), args) }
+    }
+
+    /// What steers the update. All of it is on the device, so that graphs follow its changes.
+    fn controls(&self, stream: &Stream, votes: Option<Ptr<f32>>) -> Controls {
+        let (progress, steering) =
+            (self.control.progress.ptr(stream), self.control.steering.ptr(stream));
+        let tensor_norms = |norms: &Array<f32>| TensorNorms {
+            running: Some(self.storage.running_norms.ptr(stream)),
+            l2: norms.ptr(stream),
+            max: norms.ptr(stream).at(norms.len() / 2),
+        };
+        Controls {
+            votes,
+            count: StepCount::Counters(self.storage.counters.ptr(stream)),
+            lr: None,
+            lr_multiplier: Some(steering.field(offset_of!(Steering, lr_multiplier))),
+            decay_rates: None,
+            inv_scale: Scalar::Device(progress.field(offset_of!(Progress, inv_scale))),
+            clip: Clip {
+                norm: Some(progress.field(offset_of!(Progress, grad_norm))),
+                max_norm: Scalar::Device(steering.field(offset_of!(Steering, max_norm))),
+                epsilon: self.clip_epsilon,
+            },
+            tensor_norms: self.grad_norms.map_or(TensorNorms::none(), tensor_norms),
+            // No flag is needed: a norm that is not finite is what skips the step.
+            skip: Flag::default(),
+            overflow: Flag::default(),
         }
     }
 }
 
-/// Checks that the parameters are the registered ones, and sets the gradients' column.
+/// Checks that the parameters are the registered ones, and puts the gradients in column `grads`.
 #[inline(always)]
 fn check_updates<'c, 't>(
     mut call: Call<'c>,
+    grads: Slot,
     registered: &[Param],
     updates: impl IntoIterator<Item = Update<'t>>,
 ) -> Result<Call<'c>> {
@@ -262,45 +259,8 @@ fn check_updates<'c, 't>(
         check_unmoved(call, registered, param.0)?;
         let grad =
             grad.map(|grad| call.check("grad", grad, Types::UpToF32, Access::Read)).transpose()?;
-        call.set(Slot::GRAD, grad.unwrap_or(Operand::ABSENT));
+        call.set(grads, grad.unwrap_or(Operand::ABSENT));
         Ok(())
     })?;
     Ok(call)
-}
-
-/// [`check_param`], and its address too.
-#[inline(always)]
-pub(super) fn check_unmoved(
-    call: &mut Call<'_>,
-    registered: &[Param],
-    param: TensorRef<'_>,
-) -> Result<()> {
-    if check_param(call, registered, param)? != registered[call.index()].operand
-        && !param.is_empty()
-    {
-        return Err(Error::ParameterMoved { tensor: call.describe("param") });
-    }
-    Ok(())
-}
-
-/// What becomes of the master weights when the parameters are taken again.
-#[derive(Clone, Copy, PartialEq)]
-enum Masters {
-    Keep,
-    Restart,
-}
-
-/// Checks the call's current parameter against what was registered, except for its address.
-#[inline(always)]
-fn check_param(call: &mut Call<'_>, registered: &[Param], param: TensorRef<'_>) -> Result<Operand> {
-    let operand = call.check("param", param, Types::UpToF32, Access::Write)?;
-    if param.dtype() != registered[call.index()].dtype {
-        let expected = "the type that it was registered with";
-        return Err(Error::WrongType {
-            tensor: call.describe("param"),
-            found: param.dtype(),
-            expected,
-        });
-    }
-    Ok(operand)
 }

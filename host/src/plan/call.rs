@@ -16,7 +16,7 @@ pub struct Roster {
     pub names: Vec<String>,
     /// What errors call the object that holds it.
     owner: &'static str,
-    table: Table,
+    pub(super) table: Table,
     footprint: Footprint,
     pub(super) sequencer: Sequencer,
 }

@@ -30,13 +30,21 @@ impl<L> Launcher<'_, L> {
         self.table.get(slot, tensor)
     }
 
-    /// The table's own scratch. A [`Plan`](super::Plan)'s starts with a step for each tensor.
+    /// The table's own scratch. A plan's starts with some bytes for each tensor.
     pub fn scratch<T>(&self) -> Ptr<T> {
         self.binding.scratch(self.stream)
     }
 }
 
-impl Launcher<'_> {
+impl<'a> Launcher<'a> {
+    /// A launcher for only the chunks in `layout`. It shares this one's table and scratch.
+    ///
+    /// # Safety
+    /// `layout` is on the same device, and has as many tensors, each of the same length or empty.
+    pub unsafe fn narrowed(&self, layout: &'a Layout) -> Self {
+        Self { layout, ..*self }
+    }
+
     pub fn tensors(&self) -> u32 {
         self.layout.first_chunks.len() as u32 - 1
     }

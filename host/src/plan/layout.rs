@@ -1,7 +1,7 @@
 //! What depends only on the tensors' lengths: the chunks, and where things go in the scratch.
 
 use fusedstep_kernels::abi::{
-    CHUNK_LEN, Chunk, LONG_TENSOR_CHUNKS, MAX_BLOCKS_PER_CHUNK, MAX_PARTIALS_PER_CHUNK, StepSlot,
+    CHUNK_LEN, Chunk, LONG_TENSOR_CHUNKS, MAX_BLOCKS_PER_CHUNK, MAX_PARTIALS_PER_CHUNK,
 };
 
 use crate::memory::{Array, host_vec};
@@ -48,6 +48,9 @@ pub fn count_chunks(lengths: &[usize]) -> Result<u64> {
     Ok(chunks)
 }
 
+/// The scratch at the start of a plan's own that an operation may use for each tensor.
+pub const SCRATCH_BYTES_PER_TENSOR: usize = 112;
+
 /// The widest load that a kernel makes.
 const SCRATCH_ALIGNMENT: usize = 16;
 
@@ -59,7 +62,8 @@ pub struct Layout {
     pub scratch: ScratchMap,
 }
 
-/// Byte offsets into a binding's scratch, which starts with a step for each tensor.
+/// Byte offsets into a binding's scratch, which starts with [`SCRATCH_BYTES_PER_TENSOR`] for each
+/// tensor.
 pub struct ScratchMap {
     /// Room for two norms' partial results.
     pub partials: [usize; 2],
@@ -71,7 +75,7 @@ pub struct ScratchMap {
 
 impl ScratchMap {
     fn new(tensors: usize, chunks: usize) -> Self {
-        let mut end = tensors * size_of::<StepSlot>();
+        let mut end = tensors * SCRATCH_BYTES_PER_TENSOR;
         let mut place = |floats: usize| {
             let start = end.next_multiple_of(SCRATCH_ALIGNMENT);
             end = start + floats * size_of::<f32>();

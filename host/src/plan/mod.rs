@@ -7,10 +7,11 @@ mod table;
 
 use std::fmt;
 
+use fusedstep_kernels::abi::Operand;
+
 pub(crate) use self::call::{Call, Roster};
 pub(crate) use self::launcher::Launcher;
-use self::layout::Layout;
-pub(crate) use self::layout::{collect_tensors, count_chunks};
+pub(crate) use self::layout::{Layout, SCRATCH_BYTES_PER_TENSOR, collect_tensors, count_chunks};
 pub(crate) use self::table::Slot;
 use crate::backend::Queue;
 pub(crate) use crate::check::{Access, Types};
@@ -53,8 +54,19 @@ impl Plan {
         &self.roster.lengths
     }
 
-    pub(crate) fn names(&self) -> &[String] {
-        &self.roster.names
+    pub(crate) fn check_device(&self, stream: &Stream) -> Result<()> {
+        self.roster.check_device(stream)
+    }
+
+    /// Puts an operand that the plan's owner vouches for in the table, for the calls that follow.
+    pub(crate) fn set(&mut self, slot: Slot, tensor: usize, operand: Operand) {
+        self.roster.table.set(slot, tensor, operand);
+    }
+
+    /// Makes `queue`, which is on the device of `stream`, wait for the plan's work so far.
+    pub(crate) fn hold(&self, stream: &Stream, queue: &dyn Queue) -> Result<()> {
+        self.check_device(stream)?;
+        self.roster.sequencer.hold(queue)
     }
 
     /// Starts a call on its tensors.

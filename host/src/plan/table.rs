@@ -3,30 +3,28 @@
 use std::ops::Range;
 
 use fusedstep_kernels::abi::{Column, Operand, Ptr};
-use fusedstep_kernels::rules::MAX_STATES;
 
 use crate::backend::Queue;
 use crate::memory::Array;
 use crate::{Device, Result, Stream};
 
-/// Which column of the table. Operations never run at once on a plan, so they share columns.
+/// Which column of the table. Operations never run at once on a plan, so each names the columns
+/// as it likes, and sets those that it reads.
 #[derive(Clone, Copy)]
 pub struct Slot(usize);
 
 impl Slot {
-    pub const GRAD: Self = Self(0);
-    pub const WEIGHT: Self = Self(1);
-    pub const COPY: Self = Self(2);
-    pub const STATE: [Self; MAX_STATES] = [Self(3), Self(4), Self(5)];
-    /// 8-bit moments never have a third.
-    pub const FLOORS: Self = Self::STATE[MAX_STATES - 1];
-    pub const COUNT: usize = 6;
+    pub const COUNT: usize = 8;
 
-    pub const X: Self = Self(0);
-    pub const OUT: Self = Self(1);
-    pub const Y: Self = Self(2);
+    /// The columns of an operation of the form `out = f(x, y)`.
+    pub const X: Self = Self::nth(0);
+    pub const OUT: Self = Self::nth(1);
+    pub const Y: Self = Self::nth(2);
 
-    pub const ALL: [Self; Self::COUNT] = [Self(0), Self(1), Self(2), Self(3), Self(4), Self(5)];
+    pub const fn nth(index: usize) -> Self {
+        assert!(index < Self::COUNT);
+        Self(index)
+    }
 
     /// Where a tensor's entry is in a table of `len` entries.
     #[inline]
@@ -82,7 +80,8 @@ pub struct Table {
     /// Where the device's copy may differ.
     stale: Option<Range<usize>>,
     live: Binding,
-    /// Tables that other libraries' graphs use. Their ends are unknown, so they last as we do.
+    /// Another library's graph may replay at any time, so the tables that such graphs use are kept
+    /// until the plan is dropped.
     lent: Vec<Binding>,
 }
 

@@ -22,7 +22,8 @@ const MAX_BLOCKS: u64 = 1 << 26;
 
 /// Which column holds each of a layer's tensors.
 pub const SLOTS: WeightTensors<Slot> = {
-    let [v, dw, out, gain, norms, gain_out] = Slot::ALL;
+    let [v, dw, out] = [Slot::nth(0), Slot::nth(1), Slot::nth(2)];
+    let [gain, norms, gain_out] = [Slot::nth(3), Slot::nth(4), Slot::nth(5)];
     WeightTensors { v, dw, out, gain, norms, gain_out }
 };
 

@@ -1,6 +1,6 @@
 //! The state that steers a mixed-precision step. It lives on the device, so graphs advance it.
 
-use super::{Flag, Ptr};
+use super::{Column, Flag, Ptr};
 use crate::rules::loss_scale::{ScalePolicy, ScaleState};
 
 /// A loss scaler.
@@ -34,20 +34,33 @@ pub struct Progress {
     pub applied: u64,
     /// Steps skipped.
     pub skipped: u64,
+    /// Steps skipped since the last one that was applied.
+    pub skipped_in_a_row: u32,
     /// What unscales this step's gradients. The scaler may already have moved on.
     pub inv_scale: f32,
     /// The norm of the unscaled gradients. If it is not finite, the step is skipped.
     pub grad_norm: f32,
+}
+
+/// An optimizer's settings that belong to no group. Only the host writes them.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Steering {
+    /// Multiplies every group's learning rate.
+    pub lr_multiplier: f64,
     /// The clipping limit, or infinity.
     pub max_norm: f32,
+    /// 1 minus the decay of the moving average.
+    pub average_rate: f32,
 }
 
 /// What the host is told about a step.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[allow(missing_docs)]
 pub struct Outcome {
     pub applied: u64,
     pub skipped: u64,
+    pub skipped_in_a_row: u32,
     pub grad_norm: f32,
     pub scale: f32,
     pub was_skipped: bool,
@@ -58,14 +71,19 @@ pub struct Outcome {
 ///
 /// Each word is stored atomically and carries the step's number in its upper half, so a reader
 /// can tell a torn message without the device paying for a fence.
-pub type Message = [u64; 7];
+pub type Message = [u64; 8];
+
+/// One word for the host: `payload`, under the low half of the number of steps so far.
+#[inline(always)]
+pub fn tagged(steps: u64, payload: u32) -> u64 {
+    steps << 32 | u64::from(payload)
+}
 
 impl Outcome {
     /// The message that carries this outcome.
     #[inline(always)]
     pub fn to_message(&self) -> Message {
-        let tag = self.applied.wrapping_add(self.skipped) << 32;
-        let word = |payload: u32| tag | u64::from(payload);
+        let word = |payload| tagged(self.applied.wrapping_add(self.skipped), payload);
         [
             word(self.applied as u32),
             word((self.applied >> 32) as u32),
@@ -74,6 +92,7 @@ impl Outcome {
             word(self.grad_norm.to_bits()),
             word(self.scale.to_bits()),
             word(u32::from(self.was_skipped) | u32::from(self.stuck_at_floor) << 1),
+            word(self.skipped_in_a_row),
         ]
     }
 
@@ -88,6 +107,7 @@ impl Outcome {
             scale: f32::from_bits(payload[5]),
             was_skipped: payload[6] & 1 != 0,
             stuck_at_floor: payload[6] & 2 != 0,
+            skipped_in_a_row: payload[7],
         })
     }
 }
@@ -106,6 +126,27 @@ pub struct DecideArgs {
     pub progress: Ptr<Progress>,
     /// A [`Message`] in host memory.
     pub mailbox: Ptr<u64>,
+}
+
+/// What [`WatchArgs`] posts in place of the norm of a gradient that is missing.
+pub const NO_GRADIENT: f32 = -1.0;
+
+/// Posts each tensor's gradient norm to the host. Launched after `decide`, with a thread a tensor.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct WatchArgs {
+    pub tensors: u32,
+    pub grad: Column,
+    /// For each tensor, how many ranks had a gradient.
+    pub votes: Option<Ptr<f32>>,
+    /// The norm of each unscaled gradient.
+    pub norms: Ptr<f32>,
+    pub progress: Ptr<Progress>,
+    /// Host memory that receives each norm as a [`tagged`] word.
+    pub latest: Ptr<u64>,
+    /// Like `latest`, but written only by a step that is skipped.
+    pub last_skipped: Ptr<u64>,
 }
 
 /// Updates a loss scale whose state the caller holds. Launched with one block.
@@ -130,6 +171,7 @@ mod tests {
         let first = Outcome {
             applied: (1 << 40) + 3,
             skipped: (1 << 33) + 1,
+            skipped_in_a_row: 2,
             grad_norm: 2.5,
             scale: 1024.0,
             was_skipped: false,

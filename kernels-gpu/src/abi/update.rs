@@ -1,12 +1,37 @@
-//! Arguments of an optimizer update: one kernel prepares each tensor's step, another applies it.
+//! Arguments of an optimizer's update: `prepare` forms each tensor's step, and later kernels apply
+//! it. All of them are generic over the rule, so kernels of different rules cannot be paired.
 
 use super::{Chunk, Clip, Column, Flag, Ptr, Scalar};
-use crate::rules::{Group, MAX_STATES};
+use crate::rules::lamb::LambStep;
+use crate::rules::state::MAX_STATES;
+use crate::rules::{Group, Prepare};
 
-/// Room for one tensor's prepared step. Only the rule's kernels know its type.
+/// All that an update needs to know about one tensor.
 #[derive(Clone, Copy, Debug)]
 #[repr(C, align(16))]
-pub struct StepSlot([u8; 112]);
+pub struct TensorStep<Step: Prepare> {
+    /// The rule's coefficients.
+    pub rule: Step,
+    /// `1/scale`, negated to maximise. It is not folded into `clip`: the product could underflow.
+    pub unscale: Step::Real,
+    /// The factor that clips the gradients.
+    pub clip: Step::Real,
+    /// False if the tensor is left untouched.
+    pub active: bool,
+    /// Whether a norm was not finite.
+    pub overflow: bool,
+}
+
+impl<Step: Prepare> TensorStep<Step> {
+    /// The gradient that the rule sees.
+    #[inline(always)]
+    pub fn gradient(&self, stored: Step::Real) -> Step::Real {
+        stored * self.unscale * self.clip
+    }
+}
+
+/// In [`Groups::Table`], the group of a tensor that another launch updates.
+pub const NO_GROUP: u32 = u32::MAX;
 
 /// Where each tensor's settings are.
 #[derive(Clone, Copy, Debug)]
@@ -18,7 +43,7 @@ pub enum Groups<Settings> {
     Table {
         /// Each group's settings.
         groups: Ptr<Group<Settings>>,
-        /// Each tensor's index in `groups`.
+        /// Each tensor's index in `groups`, or [`NO_GROUP`].
         group_of: Ptr<u32>,
     },
 }
@@ -47,40 +72,61 @@ pub struct TensorNorms {
     pub max: Ptr<f32>,
 }
 
-/// Launched with a thread for each tensor.
+impl TensorNorms {
+    /// For a rule that needs none.
+    pub fn none() -> Self {
+        Self { running: None, l2: Ptr::new(0), max: Ptr::new(0) }
+    }
+}
+
+/// What steers an update, whatever its rule.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-#[allow(missing_docs)]
-pub struct PrepareArgs<Settings> {
-    pub tensors: u32,
-    /// A tensor without a gradient is left out.
-    pub grad: Column,
-    /// For each tensor, the ranks that had a gradient. One that none had is left out too.
+pub struct Controls {
+    /// For each tensor, how many ranks had a gradient. If none had, the tensor is left out.
     pub votes: Option<Ptr<f32>>,
-    pub groups: Groups<Settings>,
+    /// The step numbers.
     pub count: StepCount,
     /// Replaces every group's learning rate.
     pub lr: Option<Ptr<f32>>,
+    /// Multiplies every group's learning rate.
+    pub lr_multiplier: Option<Ptr<f64>>,
     /// One value a tensor, which replaces its group's rate of weight decay.
     pub decay_rates: Option<Ptr<f32>>,
-    /// When raised, every tensor is left out.
-    pub skip: Flag,
+    /// Multiplies each gradient.
     pub inv_scale: Scalar,
     /// If its norm is not finite, every tensor is left out.
     pub clip: Clip,
+    /// Required by a rule that names a [`Prepare::tensor_norm`].
     pub tensor_norms: TensorNorms,
-    /// Receives one step for each tensor.
-    pub steps: Ptr<StepSlot>,
+    /// When raised, every tensor is left out.
+    pub skip: Flag,
+    /// Raised by the kernels after `prepare` if a norm was not finite.
+    pub overflow: Flag,
+}
+
+/// Launched with a thread for each tensor.
+#[derive(Clone, Copy)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct PrepareArgs<Step: Prepare> {
+    pub tensors: u32,
+    /// A tensor without a gradient is left out.
+    pub grad: Column,
+    pub groups: Groups<Step::Settings>,
+    pub controls: Controls,
+    /// Receives one step for each tensor that has a group.
+    pub steps: Ptr<TensorStep<Step>>,
 }
 
 /// An update's tensors.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 #[allow(missing_docs)]
-pub struct UpdateArgs {
+pub struct UpdateArgs<Step: Prepare> {
     pub chunks: Ptr<Chunk>,
-    /// What the `prepare` kernel of the same rule wrote.
-    pub steps: Ptr<StepSlot>,
+    /// What `prepare` wrote.
+    pub steps: Ptr<TensorStep<Step>>,
     pub grad: Column,
     /// The master weights where there are any, or else the parameter.
     pub weight: Column,
@@ -90,18 +136,32 @@ pub struct UpdateArgs {
     pub state: [Column; MAX_STATES],
     /// Raised when `prepare` met a norm that was not finite.
     pub overflow: Flag,
+    /// Read only by the kernels that keep a moving average.
+    pub average: AverageArgs,
+}
+
+/// The exponential moving average of the weights.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct AverageArgs {
+    /// The averages, in `f32`.
+    pub values: Column,
+    /// 1 minus the decay.
+    pub rate: Ptr<f32>,
 }
 
 /// An update of `bf16` parameters whose state is [`Compact`](crate::rules::compact::Compact).
 ///
-/// `copy` is the parameter and `weight` its remainder. `state` has the moments' codes and, if they
-/// are 8-bit, in its last column a `bf16` floor for each moment of each block. All but the parameter
-/// are aligned to 16 bytes, have room for whole blocks, and have no use for their `Format`.
-#[derive(Clone, Copy, Debug)]
+/// `copy` is the parameter, `weight` its remainder, and `state` has the moments' codes. All but the
+/// parameter and its gradient are aligned to 16 bytes and have room for whole blocks, and their
+/// `Format` is ignored.
+#[derive(Clone, Copy)]
 #[repr(C)]
-pub struct CompactArgs {
+pub struct CompactArgs<Step: Prepare> {
     /// The tensors.
-    pub update: UpdateArgs,
+    pub update: UpdateArgs<Step>,
+    /// For 8-bit moments, a `bf16` floor for each moment of each block.
+    pub floors: Column,
     /// Each tensor's key to its random bits.
     pub keys: Ptr<u32>,
     /// Each tensor's step number.
@@ -109,11 +169,11 @@ pub struct CompactArgs {
 }
 
 /// LAMB's two passes, between which the norms are combined.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct LambArgs {
     /// The tensors.
-    pub update: UpdateArgs,
+    pub update: UpdateArgs<LambStep>,
     /// The first pass writes a sum of squared weights for each block.
     pub weight_squares: Ptr<f32>,
     /// Likewise for the direction.
@@ -141,4 +201,15 @@ pub struct LambStage2Args {
     pub skip: Flag,
     /// Whether the trust ratio applies.
     pub adapt: bool,
+}
+
+/// Brings master weights up to date with parameters that the caller may have changed.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct RefreshMastersArgs {
+    pub chunks: Ptr<Chunk>,
+    pub param: Column,
+    /// In `f32`.
+    pub master: Column,
 }

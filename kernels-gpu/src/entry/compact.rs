@@ -1,43 +1,50 @@
 //! The update of `bf16` parameters with compact state: decode, apply the same rule, encode.
 
 use super::tuning::{Bf16MomentsTiling, EightBitTiling, UpdateTiling};
-use super::update::Tensor;
+use super::update::{Average, Tensor};
 use crate::abi::{CompactArgs, Format, Operand};
 use crate::collective::chunk::{PackWork, Place, Tiling};
 use crate::collective::pack::Pack;
 use crate::collective::reduce;
 use crate::device::convert::unpack_bf16;
 use crate::device::thread;
-use crate::rules::compact::{BLOCK_LEN, Compact, Floor, Moment};
+use crate::rules::compact::{BLOCK_LEN, Compact, Floor};
 use crate::rules::random::Generator;
-use crate::rules::{Element, MAX_STATES, Rule};
+use crate::rules::state::{MAX_STATES, Sign};
+use crate::rules::{Element, Rule};
 
 /// [`Compact::Remainder`].
 #[inline(always)]
-pub unsafe fn remainder<Step: Rule<Real = f32>>(args: &CompactArgs) {
+pub unsafe fn remainder<Step: Rule<Real = f32>, const AVERAGE: bool>(args: &CompactArgs<Step>) {
     // SAFETY: the contract.
-    unsafe { update::<Step, _, _, _>(args, Compact::Remainder, UpdateTiling {}) }
+    unsafe { update::<Step, AVERAGE, _, _, _>(args, Compact::Remainder, UpdateTiling {}) }
 }
 
 /// [`Compact::Bf16Moments`].
 #[inline(always)]
-pub unsafe fn bf16_moments<Step: Rule<Real = f32>>(args: &CompactArgs) {
+pub unsafe fn bf16_moments<Step: Rule<Real = f32>, const AVERAGE: bool>(args: &CompactArgs<Step>) {
     // SAFETY: the contract.
-    unsafe { update::<Step, _, _, _>(args, Compact::Bf16Moments, Bf16MomentsTiling {}) }
+    unsafe { update::<Step, AVERAGE, _, _, _>(args, Compact::Bf16Moments, Bf16MomentsTiling {}) }
 }
 
 /// [`Compact::EightBit`].
 #[inline(always)]
-pub unsafe fn eight_bit<Step: Rule<Real = f32>>(args: &CompactArgs) {
+pub unsafe fn eight_bit<Step: Rule<Real = f32>, const AVERAGE: bool>(args: &CompactArgs<Step>) {
     // SAFETY: the contract.
-    unsafe { update::<Step, _, _, _>(args, Compact::EightBit, EightBitTiling {}) }
+    unsafe { update::<Step, AVERAGE, _, _, _>(args, Compact::EightBit, EightBitTiling {}) }
 }
 
 /// # Safety
 /// The contract holds for `args`, whose state is in `format`, and the launch has this tiling.
 #[inline(always)]
-unsafe fn update<Step: Rule<Real = f32>, const THREADS: u32, const N: usize, const PACKS: usize>(
-    args: &CompactArgs,
+unsafe fn update<
+    Step: Rule<Real = f32>,
+    const AVERAGE: bool,
+    const THREADS: u32,
+    const N: usize,
+    const PACKS: usize,
+>(
+    args: &CompactArgs<Step>,
     format: Compact,
     _: Tiling<THREADS, N, PACKS>,
 ) {
@@ -45,27 +52,30 @@ unsafe fn update<Step: Rule<Real = f32>, const THREADS: u32, const N: usize, con
     // take the same branches.
     unsafe {
         let span = Tiling::<THREADS, N, PACKS>::span(args.update.chunks, thread::block_idx_x());
-        // Before the rest, or these loads would be put off, and cost another wait for memory.
-        let floors = args.update.state[MAX_STATES - 1].read(span.tensor);
+        // These loads come before the early return. After it, they could not start until the
+        // loads that decide it had finished, which would cost a second trip to memory.
+        let floors = args.floors.read(span.tensor);
+        let average = Average::read::<AVERAGE>(&args.update.average, span.tensor);
         let random = Generator::new(args.keys.read(span.tensor), args.counters.read(span.tensor));
-        let mut tensor = Tensor::<Step>::read(&args.update, span.tensor);
+        let mut tensor = Tensor::read(&args.update, span.tensor);
         if span.is_empty() || !tensor.step.active {
             return;
         }
         let aligned =
             Pack::<N>::are_aligned::<f32, _>([tensor.copy.known_as(Format::Bf16), tensor.grad]);
 
-        // The usual case is compiled apart, so that it tests nothing.
+        // A full, aligned span with a `bf16` gradient gets its own copy of the code, in which the
+        // compiler drops every test of those conditions.
         let usual = tensor.grad.is_present()
             & (tensor.grad.format() == Format::Bf16)
             & tensor.state[0].is_present()
-            & tensor.state[Step::STATES.min(2) - 1].is_present();
+            & tensor.state[Step::LAYOUT.rounded - 1].is_present();
         if usual & aligned & Tiling::<THREADS, N, PACKS>::fills(span) {
             tensor.grad = tensor.grad.known_as(Format::Bf16);
-            let work = Work::<Step, N> { format, tensor, floors, random, aligned: true };
+            let work = Work::<Step, N> { format, tensor, floors, average, random, aligned: true };
             Tiling::<THREADS, N, PACKS>::whole_packs(span, &work);
         } else {
-            let work = Work::<Step, N> { format, tensor, floors, random, aligned };
+            let work = Work::<Step, N> { format, tensor, floors, average, random, aligned };
             Tiling::<THREADS, N, PACKS>::ragged_packs(span, &work);
         }
     }
@@ -76,8 +86,9 @@ struct Work<Step: Rule, const N: usize> {
     format: Compact,
     tensor: Tensor<Step>,
     floors: Operand,
+    average: Average,
     random: Generator,
-    /// Whether the caller's tensors are. The state always is.
+    /// Whether the parameter and its gradient are aligned for whole packs. The state always is.
     aligned: bool,
 }
 
@@ -89,13 +100,19 @@ struct Loaded<const N: usize> {
     remainder: Pack<N>,
     moments: [Pack<N>; MAX_STATES],
     floors: Pack<1>,
+    average: Pack<N>,
 }
 
 impl<Step: Rule<Real = f32>, const N: usize> Work<Step, N> {
-    /// Only `f32` moments leave room for AMSGrad's third.
+    /// How many of the rule's states this format can hold. A lossy one holds only those that may
+    /// be rounded, and the host refuses settings that need more.
     #[inline(always)]
     fn moments(&self) -> usize {
-        if self.format == Compact::Remainder { Step::STATES } else { Step::STATES.min(2) }
+        if self.format == Compact::Remainder {
+            Step::LAYOUT.per_element
+        } else {
+            Step::LAYOUT.rounded
+        }
     }
 
     #[inline(always)]
@@ -109,18 +126,20 @@ impl<Step: Rule<Real = f32>, const N: usize> Work<Step, N> {
     }
 
     #[inline(always)]
-    fn decode(&self, loaded: &Loaded<N>, lane: usize) -> Element<f32> {
-        let remainder = loaded.remainder.codes(self.format.remainder_bytes())[lane];
+    fn decode(&self, loaded: &Loaded<N>, i: usize) -> Element<f32> {
+        let remainder = loaded.remainder.codes(self.format.remainder_bytes())[i];
         let floors = unpack_bf16(loaded.floors.codes(4)[0]);
-        // As AMSGrad's maximum, −∞ lets the compiler drop the comparison.
+        // A state that the format lacks reads as −∞. That lets the compiler drop AMSGrad's
+        // comparison with its maximum, which −∞ never wins.
         let mut state = [f32::NEG_INFINITY; MAX_STATES];
         for which in 0..MAX_STATES {
             if which < self.moments() {
-                let code = loaded.moments[which].codes(self.format.moment_bytes())[lane];
-                state[which] = self.format.decode(Moment(which), code, Floor(floors[which % 2]));
+                let code = loaded.moments[which].codes(self.format.moment_bytes())[i];
+                let (sign, floor) = (Step::LAYOUT.signs[which], Floor(floors[which % 2]));
+                state[which] = self.format.decode(sign, code, floor);
             }
         }
-        Element { param: Compact::join(loaded.param.codes(2)[lane], remainder), state }
+        Element { param: Compact::join(loaded.param.codes(2)[i], remainder), state }
     }
 
     /// # Safety
@@ -130,8 +149,8 @@ impl<Step: Rule<Real = f32>, const N: usize> Work<Step, N> {
         let (Place { index, len }, size) = (place, self.format.remainder_bytes());
         let Tensor { weight: remainder, copy: param, .. } = self.tensor;
         let (mut params, mut remainders) = ([0; N], [0; N]);
-        for lane in 0..N {
-            (params[lane], remainders[lane]) = self.format.split(masters[lane], noise[lane]);
+        for i in 0..N {
+            (params[i], remainders[i]) = self.format.split(masters[i], noise[i]);
         }
         // SAFETY: as for the load.
         unsafe {
@@ -141,9 +160,9 @@ impl<Step: Rule<Real = f32>, const N: usize> Work<Step, N> {
             if self.is_wide(place) {
                 return Pack::of_codes(params, 2).store_sized(param, index, 2);
             }
-            for lane in 0..N {
-                if (lane as u32) < len {
-                    Pack::of_codes([params[lane]], 2).store_sized(param, index + lane as u64, 2);
+            for i in 0..N {
+                if (i as u32) < len {
+                    Pack::of_codes([params[i]], 2).store_sized(param, index + i as u64, 2);
                 }
             }
         }
@@ -155,19 +174,19 @@ impl<Step: Rule<Real = f32>, const N: usize> Work<Step, N> {
     unsafe fn store_moments(&self, place: Place, moments: [[f32; N]; MAX_STATES], noise: [u32; N]) {
         let (Place { index, len }, size) = (place, self.format.moment_bytes());
         let (state, mut floors) = (self.tensor.state, [Floor(0.0); MAX_STATES]);
-        // SAFETY: as for the load. A block's threads have all used its old floors by the time that
-        // they find the new, which its first thread writes.
+        // SAFETY: as for the load. The threads that share a floor have all read the old one
+        // before the shuffle that finds the new one, which the first of them then writes.
         unsafe {
             for which in 0..MAX_STATES {
                 if which >= self.moments() || !state[which].is_present() {
                     continue;
                 }
-                let (moment, values) = (Moment(which), moments[which]);
+                let (sign, values) = (Step::LAYOUT.signs[which], moments[which]);
                 if self.has_floors() {
-                    floors[which] = Self::floor(values, moment);
+                    floors[which] = Self::floor(values, sign);
                 }
-                let codes: [u32; N] = core::array::from_fn(|lane| {
-                    self.format.encode(moment, values[lane], floors[which], noise[lane])
+                let codes: [u32; N] = core::array::from_fn(|i| {
+                    self.format.encode(sign, values[i], floors[which], noise[i])
                 });
                 if len != 0 {
                     Pack::of_codes(codes, size).store_sized(state[which], index, size);
@@ -186,13 +205,13 @@ impl<Step: Rule<Real = f32>, const N: usize> Work<Step, N> {
     /// # Safety
     /// Every lane of the warp makes this call.
     #[inline(always)]
-    unsafe fn floor(values: [f32; N], moment: Moment) -> Floor {
+    unsafe fn floor(values: [f32; N], sign: Sign) -> Floor {
         let mut largest = values[0].abs();
-        for lane in 1..N {
-            largest = largest.max(values[lane].abs());
+        for i in 1..N {
+            largest = largest.max(values[i].abs());
         }
         // SAFETY: the caller's condition. Neighbouring lanes hold neighbouring packs.
-        Floor::under(unsafe { reduce::lanes(largest, (BLOCK_LEN / N) as u32, f32::max) }, moment)
+        Floor::under(unsafe { reduce::lanes(largest, (BLOCK_LEN / N) as u32, f32::max) }, sign)
     }
 }
 
@@ -210,6 +229,7 @@ impl<Step: Rule<Real = f32>, const N: usize> PackWork for Work<Step, N> {
             remainder: Pack::ZERO,
             moments: [Pack::ZERO; MAX_STATES],
             floors: Pack::ZERO,
+            average: Pack::ZERO,
         };
         if len == 0 {
             return loaded;
@@ -228,17 +248,18 @@ impl<Step: Rule<Real = f32>, const N: usize> PackWork for Work<Step, N> {
                 loaded.floors =
                     Pack::load_sized(self.floors, index / BLOCK_LEN as u64, 2 * self.moments());
             }
+            loaded.average = Pack::load::<f32>(self.average.values, index);
             if self.is_wide(place) {
                 loaded.param = Pack::load_sized(param, index, 2);
                 loaded.grad = Pack::load::<f32>(grad, index);
                 return loaded;
             }
             let (mut params, mut grads) = ([0; N], [0.0; N]);
-            for lane in 0..N {
-                if (lane as u32) < len {
-                    let index = index + lane as u64;
-                    [params[lane]] = Pack::load_sized(param, index, 2).codes(2);
-                    [grads[lane]] = Pack::load::<f32>(grad, index).decode::<f32>(grad.format());
+            for i in 0..N {
+                if (i as u32) < len {
+                    let index = index + i as u64;
+                    [params[i]] = Pack::load_sized(param, index, 2).codes(2);
+                    [grads[i]] = Pack::load::<f32>(grad, index).decode::<f32>(grad.format());
                 }
             }
             let (param, grad) = (Pack::of_codes(params, 2), Pack::encode(Format::F32, grads));
@@ -250,18 +271,22 @@ impl<Step: Rule<Real = f32>, const N: usize> PackWork for Work<Step, N> {
     unsafe fn finish(&self, place: Place, loaded: Loaded<N>) {
         let (step, grads) = (&self.tensor.step, loaded.grad.decode(loaded.grad_format));
         let (mut masters, mut moments) = ([0.0; N], [[0.0; N]; MAX_STATES]);
-        for lane in 0..N {
-            let new = step.rule.update(self.decode(&loaded, lane), step.gradient(grads[lane]));
-            masters[lane] = new.param;
+        for i in 0..N {
+            let new = step.rule.update(self.decode(&loaded, i), step.gradient(grads[i]));
+            masters[i] = new.param;
             for which in 0..MAX_STATES {
                 // What lies past a tensor's end must not reach its last block's floor.
-                moments[which][lane] =
-                    if (lane as u32) < place.len { new.state[which] } else { 0.0 };
+                moments[which][i] = if (i as u32) < place.len { new.state[which] } else { 0.0 };
             }
         }
+        let means = loaded.average.decode::<f32>(Format::F32);
+        let means: [f32; N] = core::array::from_fn(|i| self.average.update(means[i], masters[i]));
         let noise = self.random.noise(place.index / N as u64);
         // SAFETY: the caller's conditions.
         unsafe {
+            if place.len != 0 {
+                Pack::store(self.average.values, place.index, means);
+            }
             self.store_masters(place, masters, noise);
             self.store_moments(place, moments, noise);
         }

@@ -1,7 +1,10 @@
 //! The decisions of a mixed-precision step, taken on the device so that the host never waits.
 
 use super::norm::finish_in_block;
-use crate::abi::{DecideArgs, Outcome, Progress, Ptr, Scaler, UpdateScaleArgs};
+use super::tuning::PER_TENSOR;
+use crate::abi::{
+    DecideArgs, NO_GRADIENT, Outcome, Progress, Ptr, Scaler, UpdateScaleArgs, WatchArgs, tagged,
+};
 use crate::device::{global, thread};
 use crate::rules::loss_scale::{self, ScaleState};
 use crate::rules::norm::NormKind::L2;
@@ -34,9 +37,9 @@ pub unsafe fn decide(args: &DecideArgs) {
     let progress = Progress {
         applied: old.applied.saturating_add(u64::from(!skip)),
         skipped: old.skipped.saturating_add(u64::from(skip)),
+        skipped_in_a_row: if skip { old.skipped_in_a_row.saturating_add(1) } else { 0 },
         inv_scale: scaler.inv_scale,
         grad_norm,
-        max_norm: old.max_norm,
     };
     let stuck_at_floor = skip && scaler.policy.is_at_floor(scaler.state);
     scaler.overflow |= i32::from(skip);
@@ -46,6 +49,7 @@ pub unsafe fn decide(args: &DecideArgs) {
     let outcome = Outcome {
         applied: progress.applied,
         skipped: progress.skipped,
+        skipped_in_a_row: progress.skipped_in_a_row,
         grad_norm,
         scale: scaler.state.scale,
         was_skipped: skip,
@@ -62,6 +66,26 @@ pub unsafe fn decide(args: &DecideArgs) {
         }
         for (index, word) in outcome.to_message().into_iter().enumerate() {
             global::store_for_host(args.mailbox.at(index).address(), word);
+        }
+    }
+}
+
+/// Posts each tensor's gradient norm to the host, and keeps a copy if the step is skipped.
+#[inline(always)]
+pub unsafe fn watch(args: &WatchArgs) {
+    let tensor = thread::block_idx_x() * PER_TENSOR.threads + thread::thread_idx_x();
+    if tensor >= args.tensors {
+        return;
+    }
+    // SAFETY: the contract. `tensor` is in range, and the host reads each word atomically.
+    unsafe {
+        let progress = args.progress.read(0);
+        let has_grad = super::prepare::has_grad(args.grad, args.votes, tensor);
+        let norm = if has_grad { args.norms.read(tensor) } else { NO_GRADIENT };
+        let word = tagged(progress.applied.wrapping_add(progress.skipped), norm.to_bits());
+        global::store_for_host(args.latest.at(tensor as usize).address(), word);
+        if !progress.grad_norm.is_finite() {
+            global::store_for_host(args.last_skipped.at(tensor as usize).address(), word);
         }
     }
 }

@@ -3,10 +3,10 @@
 
 use super::norm::write_partials;
 use super::tuning::{LAMB_MOMENTS, LambTiling, LinearTiling, UpdateTiling};
-use super::update::Tensor;
+use super::update::{Average, Tensor};
 use crate::abi::{LambArgs, LambStage2Args, Operand};
 use crate::device::thread;
-use crate::rules::lamb::{self, LambStep};
+use crate::rules::lamb;
 use crate::rules::norm::NormKind::L2;
 
 /// Updates the moments, and sums the squares of the weights and of the direction. With
@@ -19,7 +19,7 @@ pub unsafe fn moments<const STORE_DIRECTION: bool>(args: &LambArgs) {
     // thread reaches the reductions.
     unsafe {
         let span = LambTiling::span(args.update.chunks, block);
-        let Tensor::<LambStep> { step, grad, weight, copy, state: [m, v, _] } =
+        let Tensor { step, grad, weight, copy, state: [m, v, _] } =
             Tensor::read(&args.update, span.tensor);
         let direction = if STORE_DIRECTION { copy } else { Operand::ABSENT };
         if step.active {
@@ -42,21 +42,25 @@ pub unsafe fn moments<const STORE_DIRECTION: bool>(args: &LambArgs) {
     }
 }
 
-/// Moves the weights along the direction, by the trust ratio.
+/// Moves the weights along the direction, by the trust ratio, and with `AVERAGE` their moving
+/// average after them.
 #[inline(always)]
-pub unsafe fn update(args: &LambArgs) {
+pub unsafe fn update<const AVERAGE: bool>(args: &LambArgs) {
     // SAFETY: the contract gives this block its span, in columns that cover it.
     unsafe {
         let span = UpdateTiling::span(args.update.chunks, thread::block_idx_x());
-        let Tensor::<LambStep> { step, weight, copy, state: [m, v, _], .. } =
+        let average = Average::read::<AVERAGE>(&args.update.average, span.tensor);
+        let Tensor { step, weight, copy, state: [m, v, _], .. } =
             Tensor::read(&args.update, span.tensor);
         let norms = (args.weight_norms.read(span.tensor), args.direction_norms.read(span.tensor));
         if span.is_empty() || !step.active {
             return;
         }
         let step_size = step.rule.step_size(norms.0, norms.1);
-        UpdateTiling::map(span, [m, v, weight], [weight, copy], |[m, v, param]| {
-            [param - step_size * step.rule.adam.direction(param, m, v); 2]
+        let (inputs, outputs) = ([m, v, average.values, weight], [average.values, weight, copy]);
+        UpdateTiling::map(span, inputs, outputs, |[m, v, mean, param]| {
+            let param = param - step_size * step.rule.adam.direction(param, m, v);
+            [average.update(mean, param), param, param]
         });
     }
 }

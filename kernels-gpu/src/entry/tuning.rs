@@ -12,16 +12,20 @@ use crate::kernel::Bounds;
 /// On an H100, five blocks at once, not four, make Adam on GPT-2 1% faster.
 pub type UpdateTiling = Tiling<256, 4, 1>;
 pub const UPDATE: Bounds = UpdateTiling::bounds(5);
+/// A moving average takes four more registers, and its load makes up for the block that is lost.
+pub const AVERAGED_UPDATE: Bounds = UpdateTiling::bounds(4);
 pub const UPDATE_F64: Bounds = UpdateTiling::bounds(2);
 
 /// With `bf16` moments, eight elements make a 16-byte access of each of five tensors.
 pub type Bf16MomentsTiling = Tiling<256, 8, 1>;
 pub const BF16_MOMENTS: Bounds = Bf16MomentsTiling::bounds(4);
+pub const AVERAGED_BF16_MOMENTS: Bounds = Bf16MomentsTiling::bounds(3);
 
 /// With 8-bit state, instructions are nearly as scarce as bandwidth. Two packs halve what a thread
 /// spends on its tables for each element, and keep 112 bytes in flight. Chosen by counting.
 pub type EightBitTiling = Tiling<128, 8, 2>;
 pub const EIGHT_BIT: Bounds = EightBitTiling::bounds(6);
+pub const AVERAGED_EIGHT_BIT: Bounds = EightBitTiling::bounds(4);
 
 /// Operations on one or two inputs need two accesses of each: with one, unscaling GPT-2 on an H100
 /// is 5% slower, and four are no faster.

@@ -1,10 +1,11 @@
 //! The update kernel of every element-wise optimizer.
 
-use super::prepare::TensorStep;
-use super::tuning::UpdateTiling;
-use crate::abi::{Operand, UpdateArgs};
+use super::tuning::{LinearTiling, UpdateTiling};
+use crate::abi::{AverageArgs, Format, Operand, RefreshMastersArgs, TensorStep, UpdateArgs};
+use crate::collective::pack::Pack;
 use crate::device::thread;
-use crate::rules::{Element, MAX_STATES, Prepare, Real, Rule};
+use crate::rules::state::MAX_STATES;
+use crate::rules::{Element, Prepare, Real, Rule, weights};
 
 /// One tensor's step and operands.
 pub struct Tensor<Step: Prepare> {
@@ -16,20 +17,20 @@ pub struct Tensor<Step: Prepare> {
 }
 
 impl<Step: Prepare> Tensor<Step> {
-    /// Reads them, and passes on an overflow that `prepare` met.
+    /// Reads them, and raises the overflow flag if `prepare` met a norm that was not finite.
     ///
     /// # Safety
-    /// The contract holds for `args`, whose steps were prepared as `Step`, and `index` is in range.
+    /// The contract holds for `args`, and `prepare` wrote the step of tensor `index`.
     #[inline(always)]
-    pub unsafe fn read(args: &UpdateArgs, index: u32) -> Self {
-        // SAFETY: the caller's conditions. The flag was read by `prepare`, an earlier launch.
+    pub unsafe fn read(args: &UpdateArgs<Step>, index: u32) -> Self {
+        // SAFETY: the caller's conditions. Only `prepare`, an earlier launch, reads the flag.
         unsafe {
             let mut state = [Operand::ABSENT; MAX_STATES];
-            for i in 0..Step::STATES {
+            for i in 0..Step::LAYOUT.per_element {
                 state[i] = args.state[i].read(index).known_as(Step::Real::FORMAT);
             }
             let tensor = Self {
-                step: TensorStep::in_slots(args.steps).read(index),
+                step: args.steps.read(index),
                 grad: args.grad.read(index),
                 weight: args.weight.read(index),
                 copy: args.copy.read(index),
@@ -41,22 +42,68 @@ impl<Step: Prepare> Tensor<Step> {
     }
 }
 
-/// Unscales, clips, applies the rule and writes the half-precision copy, in one pass.
+/// One tensor's moving average. In a kernel that keeps none, it is absent at compile time, so its
+/// loads, arithmetic and stores all disappear.
+#[derive(Clone, Copy)]
+pub struct Average {
+    pub values: Operand,
+    rate: f32,
+}
+
+impl Average {
+    /// # Safety
+    /// With `AVERAGE`, the contract holds for `args` and `index` is in range.
+    #[inline(always)]
+    pub unsafe fn read<const AVERAGE: bool>(args: &AverageArgs, index: u32) -> Self {
+        if !AVERAGE {
+            return Self { values: Operand::ABSENT, rate: 0.0 };
+        }
+        // SAFETY: the caller's conditions.
+        let (values, rate) = unsafe { (args.values.read(index), args.rate.read(0)) };
+        Self { values: values.known_as(Format::F32), rate }
+    }
+
+    /// One element's average, moved towards its new `weight`.
+    #[inline(always)]
+    pub fn update<R: Real>(self, old: R, weight: R) -> R {
+        weights::moving_average(old, weight, R::from_f32(self.rate))
+    }
+}
+
+/// Unscales, clips, applies the rule and writes the half-precision copy, in one pass. With
+/// `AVERAGE`, the same pass updates the moving average.
 #[inline(always)]
-pub unsafe fn update<Step: Rule>(args: &UpdateArgs) {
+pub unsafe fn update<Step: Rule, const AVERAGE: bool>(args: &UpdateArgs<Step>) {
     // SAFETY: the contract gives this block its span, in columns that cover it.
     unsafe {
         let span = UpdateTiling::span(args.chunks, thread::block_idx_x());
-        let Tensor::<Step> { step, grad, weight, copy, state } = Tensor::read(args, span.tensor);
+        let average = Average::read::<AVERAGE>(&args.average, span.tensor);
+        let Tensor { step, grad, weight, copy, state: [a, b, c] } = Tensor::read(args, span.tensor);
         if span.is_empty() || !step.active {
             return;
         }
-        let [a, b, c] = state;
-        UpdateTiling::map(span, [a, b, c, weight, grad], [a, b, c, weight, copy], |values| {
-            let [a, b, c, param, grad] = values;
+        let inputs = [a, b, c, average.values, weight, grad];
+        let outputs = [a, b, c, average.values, weight, copy];
+        UpdateTiling::map(span, inputs, outputs, |[a, b, c, mean, param, grad]| {
             let new = step.rule.update(Element { param, state: [a, b, c] }, step.gradient(grad));
             let [a, b, c] = new.state;
-            [a, b, c, new.param, new.param]
+            [a, b, c, average.update(mean, new.param), new.param, new.param]
+        });
+    }
+}
+
+/// Replaces each master weight that no longer rounds to its parameter by the parameter.
+#[inline(always)]
+pub unsafe fn refresh_masters(args: &RefreshMastersArgs) {
+    // SAFETY: the contract gives this block its span, in columns that cover it.
+    unsafe {
+        let span = LinearTiling::span(args.chunks, thread::block_idx_x());
+        let param = args.param.read(span.tensor);
+        let master = args.master.read(span.tensor).known_as(Format::F32);
+        let format = param.format();
+        LinearTiling::map(span, [param, master], [master], |[param, master]: [f32; 2]| {
+            let [rounded] = Pack::encode(format, [master]).decode(format);
+            [weights::master_for(param, master, rounded)]
         });
     }
 }

@@ -7,6 +7,7 @@
 //!
 //! L2 decay adds `λ·p` to `g`, and decoupled decay adds it to the quotient.
 
+use super::state::StateSpec;
 use super::{DecayRates, Element, Group, History, Prepare, Real, Rule};
 
 /// Adagrad's own settings.
@@ -29,7 +30,7 @@ pub struct AdagradStep<R> {
 impl<R: Real> Prepare for AdagradStep<R> {
     type Real = R;
     type Settings = AdagradSettings;
-    const STATES: usize = 1;
+    const STATES: &'static [StateSpec] = &[StateSpec::SUM_OF_SQUARES];
 
     #[inline(always)]
     fn prepare(group: &Group<AdagradSettings>, _history: &mut History) -> Self {

@@ -9,6 +9,7 @@
 //! L2 decay adds `λ·p` to `g`, and decoupled decay adds it to the quotient. `β₃` is `1 − β₁`
 //! unless LAMB turns averaging off.
 
+use super::state::StateSpec;
 use super::{DecayRates, Element, Group, History, Prepare, Real, Rule};
 use super::{bias_correction, gradient_weight};
 
@@ -60,7 +61,8 @@ impl<R: Real> AdamStep<R> {
 impl<R: Real> Prepare for AdamStep<R> {
     type Real = R;
     type Settings = AdamSettings;
-    const STATES: usize = 3;
+    const STATES: &'static [StateSpec] =
+        &[StateSpec::FIRST_MOMENT, StateSpec::SECOND_MOMENT, StateSpec::MAX_SECOND_MOMENT];
 
     #[inline(always)]
     fn prepare(group: &Group<AdamSettings>, history: &mut History) -> Self {

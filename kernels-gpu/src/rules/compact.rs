@@ -1,13 +1,15 @@
 //! Compact forms of an optimizer's state.
 //!
-//! All rest on one fact: a float's bits, read as an integer, grow with its magnitude. So to round,
-//! add `noise`, a fraction of the last place kept in units of 2⁻³², and drop the low bits. Uniform
-//! noise rounds stochastically, without bias, and [`HALF`] to nearest.
+//! A float's bits, read as an integer, grow with its magnitude. So a float can be rounded by adding
+//! an integer to its bits and dropping the low ones. That integer, `noise`, is a fraction of the
+//! last place that is kept, in units of 2⁻³². Uniform noise rounds stochastically, without bias,
+//! and [`HALF`] rounds to nearest.
 //!
-//! A *code* is what is stored. It is the top bytes of a `u32`, whose other bytes are zero for
-//! decoding and are dropped after encoding.
+//! A *code* is the one, two or four bytes that are stored for a value. In registers it is the top
+//! bytes of a `u32`: the other bytes must be zero for decoding, and are dropped after encoding.
 
 use super::random::HALF;
+use super::state::Sign;
 
 /// How the state of a `bf16` parameter is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,21 +25,15 @@ pub enum Compact {
 /// The elements that share a [`Floor`].
 pub const BLOCK_LEN: usize = 32;
 
-/// Which moment, by its place in the rule's state.
-#[derive(Clone, Copy)]
-pub struct Moment(pub usize);
-
-impl Moment {
-    /// The first is an average of gradients, and the others of their squares.
-    #[inline(always)]
-    fn is_signed(self) -> bool {
-        self.0 == 0
-    }
-}
-
 const SIGN: u32 = 1 << 31;
 
-/// Readies `bits` for all but the top `bytes` to be dropped.
+// The largest finite values that have codes. An average of squares saturates at them: rounded up
+// to infinity, it would stay there and freeze its element. An average of gradients needs no such
+// limit, because a step whose gradients pass 2⁶⁴ is skipped.
+const LARGEST_BF16: f32 = f32::from_bits(0x7f7f_0000);
+const LARGEST_EIGHT_BIT: f32 = f32::from_bits(0x7f70_0000);
+
+/// Adds `noise` below the top `bytes` of `bits`, so that dropping the other bytes rounds.
 #[inline(always)]
 fn round(bits: u32, bytes: usize, noise: u32) -> u32 {
     bits.wrapping_add(noise.unbounded_shr(8 * bytes as u32))
@@ -75,31 +71,35 @@ impl Compact {
     #[inline(always)]
     pub fn join(param: u32, remainder: u32) -> f32 {
         let master = f32::from_bits(param.wrapping_add_signed(remainder as i32 >> 16));
-        // The caller may have made the parameter 0 or ∞, past which a stale remainder gives NaN.
+        // The caller may have set the parameter to 0 or ∞. The old remainder can then carry the
+        // bits into those of a NaN.
         if master.is_nan() { f32::from_bits(param) } else { master }
     }
 
     /// A moment's code. Only [`Self::EightBit`] uses `floor`, which must be its block's.
     #[inline(always)]
-    pub fn encode(self, moment: Moment, value: f32, floor: Floor, noise: u32) -> u32 {
+    pub fn encode(self, sign: Sign, value: f32, floor: Floor, noise: u32) -> u32 {
         let round = |bits| round(bits, self.moment_bytes(), noise);
-        match (self, moment.is_signed()) {
-            (Self::EightBit, true) => {
+        match (self, sign) {
+            (Self::EightBit, Sign::Signed) => {
                 round(floor.count_to(value.abs() + floor.0)) & !SIGN | value.to_bits() & SIGN
             }
-            (Self::EightBit, false) => round(floor.count_to(value.max(floor.0))),
+            (Self::EightBit, Sign::NonNegative) => {
+                round(floor.count_to(value.max(floor.0).min(LARGEST_EIGHT_BIT)))
+            }
+            (Self::Bf16Moments, Sign::NonNegative) => round(value.min(LARGEST_BF16).to_bits()),
             _ => round(value.to_bits()),
         }
     }
 
     /// Undoes [`Self::encode`].
     #[inline(always)]
-    pub fn decode(self, moment: Moment, code: u32, floor: Floor) -> f32 {
-        match (self, moment.is_signed()) {
-            (Self::EightBit, true) => {
+    pub fn decode(self, sign: Sign, code: u32, floor: Floor) -> f32 {
+        match (self, sign) {
+            (Self::EightBit, Sign::Signed) => {
                 (floor.count_up(code & !SIGN) - floor.0).copysign(f32::from_bits(code))
             }
-            (Self::EightBit, false) => floor.count_up(code),
+            (Self::EightBit, Sign::NonNegative) => floor.count_up(code),
             _ => f32::from_bits(code),
         }
     }
@@ -126,9 +126,9 @@ impl Floor {
 
     /// For a block whose largest magnitude is `largest`.
     #[inline(always)]
-    pub fn under(largest: f32, moment: Moment) -> Self {
+    pub fn under(largest: f32, sign: Sign) -> Self {
         // Leaves one code for rounding up, and in `m` one more for adding the floor.
-        let counts = if moment.is_signed() { 0x7f - 2 } else { 0xff - 1 };
+        let counts = if sign == Sign::Signed { 0x7f - 2 } else { 0xff - 1 };
         Self(f32::from_bits(
             (largest.to_bits() >> Self::PLACE).saturating_sub(counts) << Self::PLACE,
         ))
@@ -184,10 +184,11 @@ mod tests {
         let format = Compact::EightBit;
         for bits in (1 << 23..0x7f60_0000_u32).step_by(1 << 19).flat_map(|bits| [bits, bits - 1]) {
             let value = f32::from_bits(bits);
-            for (moment, noise) in [(0, 0), (0, u32::MAX), (1, 0), (1, u32::MAX)] {
-                let (moment, floor) = (Moment(moment), Floor::under(value, Moment(moment)));
-                let code = format.encode(moment, value, floor, noise) & 0xff00_0000;
-                let ratio = format.decode(moment, code, floor) / value;
+            let signs = [Sign::Signed, Sign::NonNegative];
+            for (sign, noise) in signs.into_iter().flat_map(|sign| [(sign, 0), (sign, u32::MAX)]) {
+                let floor = Floor::under(value, sign);
+                let code = format.encode(sign, value, floor, noise) & 0xff00_0000;
+                let ratio = format.decode(sign, code, floor) / value;
                 assert!((0.87..1.15).contains(&ratio), "{value:e} became {ratio} times that");
             }
         }

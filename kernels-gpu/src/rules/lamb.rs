@@ -8,6 +8,7 @@
 //! As in Apex, `r` is not clamped, and is 1 for tensors without weight decay unless asked for.
 
 use super::adam::{AdamSettings, AdamStep};
+use super::state::StateSpec;
 use super::{Group, History, Prepare};
 
 /// LAMB's own settings.
@@ -32,7 +33,7 @@ pub struct LambStep {
 impl Prepare for LambStep {
     type Real = f32;
     type Settings = LambSettings;
-    const STATES: usize = 2;
+    const STATES: &'static [StateSpec] = &[StateSpec::FIRST_MOMENT, StateSpec::SECOND_MOMENT];
 
     #[inline(always)]
     fn prepare(group: &Group<LambSettings>, history: &mut History) -> Self {

@@ -49,10 +49,11 @@ impl ScalePolicy {
         }
     }
 
-    /// Whether an overflow at this scale is one that backing off cannot cure.
+    /// Whether an overflow at this scale is one that backing off cannot cure: the scale is at its
+    /// floor, or is fixed.
     #[inline(always)]
     pub fn is_at_floor(&self, state: ScaleState) -> bool {
-        state.scale <= self.floor
+        state.scale <= self.floor || self.backoff_factor >= 1.0
     }
 }
 

@@ -10,6 +10,7 @@ pub mod compact;
 pub mod cross_entropy;
 pub mod gated;
 pub mod lamb;
+pub mod lion;
 pub mod loss_scale;
 pub mod norm;
 pub mod novograd;
@@ -18,12 +19,12 @@ mod real;
 pub mod rotary;
 pub mod sgd;
 pub mod special;
+pub mod state;
 pub mod weight_norm;
+pub mod weights;
 
 pub use real::{Bf16, F16, Real, Stored};
-
-/// The most state tensors that a rule keeps.
-pub const MAX_STATES: usize = 3;
+use state::{MAX_STATES, StateLayout, StateSpec};
 
 /// A parameter group's settings: those that every optimizer has, and the rule's own.
 #[derive(Clone, Copy, Debug)]
@@ -92,7 +93,7 @@ pub struct History {
     pub running_norm: f32,
 }
 
-/// One element's parameter and state. A rule names the state that it uses and keeps the rest.
+/// One element's parameter and state. Entries past the rule's own states are ignored.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct Element<R> {
@@ -101,13 +102,15 @@ pub struct Element<R> {
 }
 
 /// The coefficients of one tensor's step.
-pub trait Prepare: Copy {
+pub trait Prepare: Copy + 'static {
     /// What the step computes in.
     type Real: Real;
     /// The rule's own settings.
-    type Settings: Copy;
-    /// How many state tensors it may use.
-    const STATES: usize;
+    type Settings: Copy + Send + Sync;
+    /// Every state that it can keep, in the order of [`Element::state`].
+    const STATES: &'static [StateSpec];
+    /// What follows from `STATES`. No rule overrides it.
+    const LAYOUT: StateLayout = StateLayout::of(Self::STATES);
 
     /// Forms the coefficients, in `f64` and rounding once.
     fn prepare(group: &Group<Self::Settings>, history: &mut History) -> Self;

@@ -42,9 +42,13 @@ impl NormKind {
     }
 }
 
-/// `min(max_norm / (norm + ε), 1)`. A NaN norm gives NaN, as in PyTorch.
+/// What PyTorch's `clip_grad_norm_` adds to the norm.
+pub const CLIP_EPSILON: f32 = 1e-6;
+
+/// `min(max_norm / (norm + ε), 1)`. A NaN norm gives NaN, as in PyTorch, unless the limit is
+/// infinite: that never clips.
 #[inline(always)]
 pub fn clip_factor(norm: f32, max_norm: f32, epsilon: f32) -> f32 {
     let factor = max_norm / (norm + epsilon);
-    if factor > 1.0 { 1.0 } else { factor }
+    if factor > 1.0 || max_norm == f32::INFINITY { 1.0 } else { factor }
 }

@@ -12,6 +12,7 @@
 //! has it, and removing it would change training runs.
 
 use super::norm::NormKind;
+use super::state::StateSpec;
 use super::{DecayRates, Element, Group, History, Prepare, Real, Rule};
 use super::{bias_correction, gradient_weight};
 
@@ -47,7 +48,7 @@ pub struct NovoGradStep {
 impl Prepare for NovoGradStep {
     type Real = f32;
     type Settings = NovoGradSettings;
-    const STATES: usize = 1;
+    const STATES: &'static [StateSpec] = &[StateSpec::FIRST_MOMENT, StateSpec::RUNNING_NORM];
 
     #[inline(always)]
     fn prepare(group: &Group<NovoGradSettings>, history: &mut History) -> Self {

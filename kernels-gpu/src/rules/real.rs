@@ -11,6 +11,7 @@ use crate::device::math;
 pub trait Real:
     Copy
     + Default
+    + 'static
     + PartialOrd
     + Add<Output = Self>
     + Sub<Output = Self>

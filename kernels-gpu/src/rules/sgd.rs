@@ -7,6 +7,7 @@
 //!
 //! L2 decay adds `λ·p` to `g`, and decoupled decay adds it to `d`.
 
+use super::state::StateSpec;
 use super::{DecayRates, Element, Group, History, Prepare, Rule};
 
 /// SGD's own settings.
@@ -34,7 +35,7 @@ pub struct SgdStep {
 impl Prepare for SgdStep {
     type Real = f32;
     type Settings = SgdSettings;
-    const STATES: usize = 1;
+    const STATES: &'static [StateSpec] = &[StateSpec::MOMENTUM];
 
     #[inline(always)]
     fn prepare(group: &Group<SgdSettings>, history: &mut History) -> Self {

@@ -2,11 +2,11 @@
 
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Result, Tensor, Var};
-use fusedstep::Algorithm;
+use fusedstep::GroupSettings;
 
 use super::Optimizer;
 
-impl<A: Algorithm> candle_nn::Optimizer for Optimizer<A> {
+impl<A: GroupSettings> candle_nn::Optimizer for Optimizer<A> {
     type Config = A;
 
     /// One group, `all`, in which errors call each variable by its position. Like candle's
@@ -28,14 +28,34 @@ impl<A: Algorithm> candle_nn::Optimizer for Optimizer<A> {
         Ok(Optimizer::backward_step(self, loss)?)
     }
 
-    /// The first group's rate, or 0 if there are no groups.
+    /// The rate of the first group whose own rate is not 0, times the
+    /// [multiplier](Optimizer::set_lr_multiplier). It is 0 if there is no such group.
     fn learning_rate(&self) -> f64 {
-        self.first_group.as_ref().and_then(|group| self.inner.group_lr(group).ok()).unwrap_or(0.0)
+        self.leading_rate() * self.inner.lr_multiplier()
     }
 
-    /// [`set_lr`](Optimizer::set_lr). If that refuses the rate, the next step returns its error
-    /// and changes nothing.
+    /// Makes [`learning_rate`](Self::learning_rate) `lr`. Groups with different rates keep their
+    /// proportions, even through a rate of 0, because this then sets the
+    /// [multiplier](Optimizer::set_lr_multiplier).
+    ///
+    /// If the rate is refused, the next step returns the error and changes nothing.
     fn set_learning_rate(&mut self, lr: f64) {
-        self.refused_rate = self.set_lr(lr).err();
+        let leading = self.leading_rate();
+        let outcome = match self.rates().all(|rate| rate == leading) {
+            true => self.set_lr(lr).and_then(|()| self.set_lr_multiplier(1.0)),
+            false => self.set_lr_multiplier(lr / leading),
+        };
+        self.refused_rate = outcome.err();
+    }
+}
+
+impl<A: GroupSettings> Optimizer<A> {
+    /// Each group's own learning rate.
+    fn rates(&self) -> impl Iterator<Item = f64> {
+        self.inner.group_names().filter_map(|group| self.inner.group_lr(group).ok())
+    }
+
+    fn leading_rate(&self) -> f64 {
+        self.rates().find(|&rate| rate != 0.0).unwrap_or(0.0)
     }
 }

@@ -1,6 +1,7 @@
-//! The optimizer, its settings and its checkpoints.
+//! The optimizer, its copies of the weights and its checkpoints.
 
 mod candle_trait;
+mod steer;
 mod step;
 mod variables;
 
@@ -8,35 +9,34 @@ use std::fmt;
 use std::path::Path;
 
 use candle_core::Device;
-use fusedstep::{Algorithm, Plan, Report, Stream};
+use fusedstep::{GradAccumulator, GroupSettings, Plan, StateFormat, Stream};
 
-use self::step::Sums;
 pub use self::variables::Variables;
 use crate::bridge::Bridge;
 use crate::{Error, OptimizerBuilder, Result};
 
-/// A [`fusedstep::Optimizer`] over candle's variables, for any [`Algorithm`].
+/// A [`fusedstep::Optimizer`] over candle's variables, for one
+/// [`Algorithm`](crate::Algorithm) or for [`AnyAlgorithm`](crate::AnyAlgorithm).
 ///
 /// It owns the moments, the `f32` master weights of half-precision variables and the loss scale.
 /// See the [crate's examples](crate).
-pub struct Optimizer<A: Algorithm> {
+pub struct Optimizer<A: GroupSettings> {
     inner: fusedstep::Optimizer<A>,
     /// For copying the loss scale into a tensor.
     scalar_plan: Plan,
     /// Allocated by the first `accumulate`.
-    sums: Option<Sums>,
+    sums: Option<GradAccumulator>,
     vars: Variables,
-    /// Until they are first used, the master weights follow the variables.
+    /// Until they are first used, the master weights and the moving average follow the variables.
     masters_settled: bool,
     /// Whether the caller chose the variables' names.
     named: bool,
-    first_group: Option<String>,
-    /// From `set_learning_rate`, which cannot return it.
+    /// An error from `set_learning_rate`, which cannot return one. The next step does.
     refused_rate: Option<Error>,
     bridge: Bridge,
 }
 
-impl<A: Algorithm> Optimizer<A> {
+impl<A: GroupSettings> Optimizer<A> {
     /// Starts building an optimizer for variables on `device`.
     pub fn builder(device: &Device) -> OptimizerBuilder<A> {
         OptimizerBuilder::new(device)
@@ -46,16 +46,14 @@ impl<A: Algorithm> Optimizer<A> {
         inner: fusedstep::Optimizer<A>,
         bridge: Bridge,
         vars: Variables,
-        first_group: Option<String>,
     ) -> Result<Self> {
         Ok(Self {
-            inner,
             scalar_plan: Plan::new(bridge.stream(), [1])?,
             sums: None,
-            masters_settled: !vars.need_master_weights(),
+            masters_settled: !vars.need_master_weights() && inner.average_decay().is_none(),
+            inner,
             vars,
             named: true,
-            first_group,
             refused_rate: None,
             bridge,
         })
@@ -71,42 +69,66 @@ impl<A: Algorithm> Optimizer<A> {
         self.bridge.stream()
     }
 
-    /// Sets every group's learning rate. See [`fusedstep::Optimizer::set_lr`].
-    pub fn set_lr(&mut self, lr: f64) -> Result<()> {
-        Ok(self.inner.set_lr(self.bridge.stream(), lr)?)
+    /// Adds a group of new variables, as when frozen layers start to train. Their master weights
+    /// start from their values now. Waits for the device. See [`fusedstep::Optimizer::add_group`].
+    ///
+    /// # Errors
+    /// Also [`Error::PendingSums`], between [`accumulate`](Self::accumulate) and
+    /// [`step_accumulated`](Self::step_accumulated).
+    pub fn add_group(
+        &mut self,
+        name: impl Into<String>,
+        settings: A,
+        vars: impl IntoIterator<Item = (impl Into<String>, Var)>,
+    ) -> Result<()> {
+        self.add_group_in_format(name, settings, self.inner.state_format(), vars)
     }
 
-    /// Sets one group's learning rate.
-    pub fn set_group_lr(&mut self, group: &str, lr: f64) -> Result<()> {
-        Ok(self.inner.set_group_lr(self.bridge.stream(), group, lr)?)
+    /// Like [`add_group`](Self::add_group), with a state format of the group's own.
+    pub fn add_group_in_format(
+        &mut self,
+        name: impl Into<String>,
+        settings: A,
+        format: StateFormat,
+        vars: impl IntoIterator<Item = (impl Into<String>, Var)>,
+    ) -> Result<()> {
+        self.require_no_pending_sums()?;
+        let (Self { inner, bridge, .. }, vars, name) =
+            (&mut *self, Variables::sorted(vars), name.into());
+        bridge.lend(&vars.loans(), &[], |params, _| {
+            inner.add_group_in_format(bridge.stream(), name, settings, format, vars.named(params))
+        })?;
+        self.vars.append(vars);
+        self.sums = None;
+        Ok(())
     }
 
-    /// Replaces a group's settings. See [`fusedstep::Optimizer::set_settings`].
-    pub fn set_settings(&mut self, group: &str, settings: A) -> Result<()> {
-        Ok(self.inner.set_settings(self.bridge.stream(), group, settings)?)
+    /// Overwrites every variable with its moving average, for evaluating or exporting the model.
+    /// Waits for the device. See [`fusedstep::Optimizer::swap_in_average`].
+    pub fn swap_in_average(&mut self) -> Result<()> {
+        self.refresh_masters()?;
+        let Self { inner, vars, bridge, .. } = self;
+        bridge.lend(&vars.loans(), &[], |params, _| inner.swap_in_average(bridge.stream(), params))
     }
 
-    /// The report of the latest finished step, if there is a new one. It never waits.
-    pub fn poll_report(&mut self) -> Option<Report> {
-        self.inner.poll_report()
+    /// Gives every variable back the value that it had before
+    /// [`swap_in_average`](Self::swap_in_average), bit for bit. Waits for the device.
+    pub fn swap_out_average(&mut self) -> Result<()> {
+        let Self { inner, vars, bridge, .. } = self;
+        bridge.lend(&vars.loans(), &[], |params, _| inner.swap_out_average(bridge.stream(), params))
     }
 
-    /// Waits for the device, and returns the report of the latest step.
-    pub fn wait_report(&mut self) -> Result<Report> {
-        Ok(self.inner.wait_report(self.bridge.stream())?)
-    }
-
-    /// Restarts the master weights from the variables. Waits for the device.
+    /// Brings the master weights in line with the variables. Waits for the device.
     ///
     /// Call it after changing a half-precision variable in mid-run, with `Var::set` or
     /// `VarMap::load`, or the next step overwrites the change. There is no need before the first
     /// step.
     ///
-    /// Do not call it after [`load`](Self::load), even if you load the variables later: it would
-    /// replace the restored master weights by their rounded values.
+    /// A master weight that still rounds to its variable keeps all its bits. So after
+    /// [`load`](Self::load), the call is harmless once the variables have been restored too.
     pub fn reload_vars(&mut self) -> Result<()> {
         let Self { inner, vars, bridge, .. } = self;
-        bridge.lend(&vars.loans(), &[], |params, _| inner.reload_params(bridge.stream(), params))
+        bridge.lend(&vars.loans(), &[], |params, _| inner.refresh_params(bridge.stream(), params))
     }
 
     /// Waits for the device, and returns a variable's values in full precision. See
@@ -114,9 +136,7 @@ impl<A: Algorithm> Optimizer<A> {
     pub fn read_master(&mut self, name: &str) -> Result<Vec<f32>> {
         self.refresh_masters()?;
         let Self { inner, vars, bridge, .. } = self;
-        let loan = vars.loans().into_iter().find(|loan| loan.name == name);
-        let loan = loan.ok_or_else(|| Error::UnknownName { name: name.into() })?;
-        bridge.lend(&[loan], &[], |params, _| {
+        bridge.lend(&[vars.loan(vars.position(name)?)], &[], |params, _| {
             inner.read_master(bridge.stream(), name, params[0].view())
         })
     }
@@ -133,8 +153,7 @@ impl<A: Algorithm> Optimizer<A> {
     }
 
     /// Restores what [`save`](Self::save) wrote. With the variables restored too, before or after,
-    /// the optimizer continues bit for bit, so do not call [`reload_vars`](Self::reload_vars). See
-    /// [`fusedstep::Optimizer::load`].
+    /// the optimizer continues bit for bit. See [`fusedstep::Optimizer::load`].
     ///
     /// Gradients that were [accumulated](Self::accumulate) for the next step are dropped.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
@@ -145,7 +164,7 @@ impl<A: Algorithm> Optimizer<A> {
     }
 
     /// Like [`load`](Self::load), but converts a file that has another
-    /// [`StateFormat`](crate::StateFormat). Restore the variables first. See
+    /// [`StateFormat`]. Restore the variables first. See
     /// [`fusedstep::Optimizer::load_converting`].
     pub fn load_converting(&mut self, path: impl AsRef<Path>) -> Result<()> {
         self.require_names()?;
@@ -167,7 +186,7 @@ impl<A: Algorithm> Optimizer<A> {
     }
 }
 
-impl<A: Algorithm> fmt::Debug for Optimizer<A> {
+impl<A: GroupSettings> fmt::Debug for Optimizer<A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Optimizer")
             .field("device", self.bridge.device())

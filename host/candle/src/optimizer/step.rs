@@ -3,20 +3,13 @@
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor};
 use fusedstep::ops::{Scale, ScaleTensors};
-use fusedstep::{Algorithm, GradAccumulator, TensorMut, TensorRef, Update};
+use fusedstep::{GradAccumulator, GroupSettings, TensorMut, TensorRef, Update};
 
 use super::Optimizer;
 use crate::bridge::Loan;
 use crate::{Error, Result};
 
-/// The gradients accumulated since the last `step_accumulated`.
-pub struct Sums {
-    values: GradAccumulator,
-    /// Which variables have had a gradient.
-    present: Vec<bool>,
-}
-
-impl<A: Algorithm> Optimizer<A> {
+impl<A: GroupSettings> Optimizer<A> {
     /// Scales `loss`, runs candle's backward pass and takes a [`step`](Self::step).
     pub fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
         let grads = self.scale(loss)?.backward()?;
@@ -50,16 +43,14 @@ impl<A: Algorithm> Optimizer<A> {
     /// or synchronize the device before handing them on. Otherwise the step may touch freed memory.
     /// `Device::new_cuda_with_stream` has no such condition.
     ///
-    /// With half-precision variables the first step waits for the device, to take their values as
-    /// the master weights. No other does.
+    /// With half-precision variables or a moving average, the first step waits for the device, to
+    /// copy the variables' values. No other step does.
     ///
     /// # Errors
     /// Also [`Error::PendingSums`], between [`accumulate`](Self::accumulate) and
     /// [`step_accumulated`](Self::step_accumulated).
     pub fn step(&mut self, grads: &GradStore) -> Result<()> {
-        if self.sums.as_ref().is_some_and(|sums| sums.present.contains(&true)) {
-            return Err(Error::PendingSums);
-        }
+        self.require_no_pending_sums()?;
         let grads = self.vars.dense_grads(grads)?;
         self.prepare_step()?;
         let Self { inner, vars, bridge, .. } = self;
@@ -77,16 +68,20 @@ impl<A: Algorithm> Optimizer<A> {
         let Self { sums, vars, bridge, .. } = self;
         let sums = match sums {
             Some(sums) => sums,
-            None => sums.insert(Sums {
-                values: GradAccumulator::new(bridge.stream(), vars.lengths())?,
-                present: vec![false; grads.len()],
-            }),
+            None => sums.insert(GradAccumulator::new(bridge.stream(), vars.lengths())?),
         };
         bridge.lend(&[], &vars.grad_loans(&grads), |_, grads| {
-            sums.values.add(bridge.stream(), weight, grads)
-        })?;
-        sums.present.iter_mut().zip(&grads).for_each(|(present, grad)| *present |= grad.is_some());
-        Ok(())
+            sums.add(bridge.stream(), weight, grads)
+        })
+    }
+
+    /// Waits for the device, and returns a copy of one variable's [accumulated](Self::accumulate)
+    /// sum, in `f32` and still multiplied by the loss scale. It is `None` if no micro-batch since
+    /// the last step had a gradient for the variable.
+    pub fn read_accumulated(&self, name: &str) -> Result<Option<Vec<f32>>> {
+        let index = self.vars.position(name)?;
+        let sum = self.sums.as_ref().and_then(|sums| sums.get(index));
+        Ok(sum.map(|sum| sum.to_vec(self.bridge.stream())).transpose()?)
     }
 
     /// Takes a [`step`](Self::step) with the [accumulated](Self::accumulate) sums, and clears
@@ -97,8 +92,7 @@ impl<A: Algorithm> Optimizer<A> {
             return self.step(&GradStore::default());
         };
         bridge.lend(&vars.loans(), &[], |params, _| {
-            let grads = sums.values.grads().zip(&sums.present);
-            let grads = grads.map(|(sum, present)| present.then(|| sum.into()));
+            let grads = sums.received().map(|sum| sum.map(Into::into));
             inner.step(bridge.stream(), updates(params, grads))
         })?;
         self.masters_settled = true;
@@ -106,11 +100,12 @@ impl<A: Algorithm> Optimizer<A> {
     }
 
     pub(super) fn clear_sums(&mut self) -> Result<()> {
-        if let Some(sums) = &mut self.sums {
-            sums.values.zero(self.bridge.stream())?;
-            sums.present.fill(false);
-        }
-        Ok(())
+        Ok(self.sums.as_mut().map_or(Ok(()), |sums| sums.zero(self.bridge.stream()))?)
+    }
+
+    pub(super) fn require_no_pending_sums(&self) -> Result<()> {
+        let pending = self.sums.iter().flat_map(GradAccumulator::received).any(|sum| sum.is_some());
+        if pending { Err(Error::PendingSums) } else { Ok(()) }
     }
 
     fn prepare_step(&mut self) -> Result<()> {
@@ -125,8 +120,5 @@ fn updates<'a>(
     params: Vec<TensorMut<'a>>,
     grads: impl IntoIterator<Item = Option<TensorRef<'a>>>,
 ) -> impl Iterator<Item = Update<'a>> {
-    params.into_iter().zip(grads).map(|(param, grad)| match grad {
-        Some(grad) => Update::new(param, grad),
-        None => Update::without_grad(param),
-    })
+    params.into_iter().zip(grads).map(|(param, grad)| Update::maybe(param, grad))
 }

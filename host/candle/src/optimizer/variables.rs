@@ -1,32 +1,71 @@
 //! An optimizer's variables, and their gradients in a `GradStore`.
 
+use std::collections::HashMap;
+
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor, Var};
+use fusedstep::{TensorMut, TensorRef};
 
 use crate::bridge::Loan;
 use crate::{Error, Result};
 
-/// Each with its name, in the order that fusedstep knows them.
+/// Each variable with its name, in the order that fusedstep knows them.
 #[derive(Debug, Default)]
-pub struct Variables(pub Vec<(String, Var)>);
+pub struct Variables {
+    list: Vec<(String, Var)>,
+    indices: HashMap<String, usize>,
+}
 
 impl Variables {
     pub fn sorted(vars: impl IntoIterator<Item = (impl Into<String>, Var)>) -> Self {
-        let mut vars: Vec<_> = vars.into_iter().map(|(name, var)| (name.into(), var)).collect();
-        vars.sort_by(|(a, _), (b, _)| String::cmp(a, b));
-        Self(vars)
+        let mut list: Vec<_> = vars.into_iter().map(|(name, var)| (name.into(), var)).collect();
+        list.sort_by(|(a, _), (b, _)| String::cmp(a, b));
+        let mut vars = Self::default();
+        vars.append(Self { list, indices: HashMap::new() });
+        vars
+    }
+
+    /// Adds `more` after these.
+    pub fn append(&mut self, more: Self) {
+        let names = more.list.iter().map(|(name, _)| name.clone());
+        self.indices.extend(names.zip(self.list.len()..));
+        self.list.extend(more.list);
+    }
+
+    pub fn count(&self) -> usize {
+        self.list.len()
+    }
+
+    pub fn loan(&self, index: usize) -> Loan<'_> {
+        let (name, var) = &self.list[index];
+        Loan { role: "variable", name, tensor: var }
     }
 
     pub fn loans(&self) -> Vec<Loan<'_>> {
-        self.0.iter().map(|(name, var)| Loan { role: "variable", name, tensor: var }).collect()
+        (0..self.count()).map(|index| self.loan(index)).collect()
+    }
+
+    /// Pairs the views of [`Self::loans`] with the variables' names and shapes.
+    pub fn named<'a>(
+        &self,
+        views: Vec<TensorMut<'a>>,
+    ) -> impl Iterator<Item = (&str, TensorRef<'a>)> {
+        let pairs = self.list.iter().zip(views);
+        pairs.map(|((name, var), view)| {
+            (name.as_str(), TensorRef::from(view).with_shape(var.dims()))
+        })
+    }
+
+    pub fn position(&self, name: &str) -> Result<usize> {
+        self.indices.get(name).copied().ok_or_else(|| Error::UnknownName { name: name.into() })
     }
 
     pub fn lengths(&self) -> impl Iterator<Item = usize> {
-        self.0.iter().map(|(_, var)| var.elem_count())
+        self.list.iter().map(|(_, var)| var.elem_count())
     }
 
     pub fn need_master_weights(&self) -> bool {
-        self.0.iter().any(|(_, var)| var.dtype() != DType::F32)
+        self.list.iter().any(|(_, var)| var.dtype() != DType::F32)
     }
 
     /// Each variable's gradient, if it has one. Only one that is not contiguous is copied.
@@ -41,12 +80,12 @@ impl Variables {
             }
             Ok(grad.contiguous()?)
         };
-        let grads = self.0.iter().map(|(name, var)| Some(dense(name, var, grads.get(var)?)));
+        let grads = self.list.iter().map(|(name, var)| Some(dense(name, var, grads.get(var)?)));
         grads.map(Option::transpose).collect()
     }
 
     pub fn grad_loans<'a>(&'a self, grads: &'a [Option<Tensor>]) -> Vec<Option<Loan<'a>>> {
-        let names = self.0.iter().map(|(name, _)| name);
+        let names = self.list.iter().map(|(name, _)| name);
         names.zip(grads).map(|(name, grad)| Some(grad_loan(name, grad.as_ref()?))).collect()
     }
 }

@@ -1,0 +1,144 @@
+//! An optimizer's groups and parameters, by position and by name.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use fusedstep_kernels::abi::Operand;
+
+use super::format::{Kept, StateFormat};
+use crate::algorithm::Erased;
+use crate::memory::{Owner, Region, Shape};
+use crate::{DType, Error, GroupSettings, Result, Stream, TensorRef};
+
+/// A group as the caller describes it.
+pub struct NewGroup<'a> {
+    pub name: String,
+    pub settings: Box<dyn Erased>,
+    pub format: StateFormat,
+    pub params: Vec<(String, TensorRef<'a>)>,
+}
+
+impl<'a> NewGroup<'a> {
+    pub fn new(
+        name: impl Into<String>,
+        settings: impl GroupSettings,
+        format: StateFormat,
+        params: impl IntoIterator<Item = (impl Into<String>, impl Into<TensorRef<'a>>)>,
+    ) -> Self {
+        let params = params.into_iter().map(|(name, param)| (name.into(), param.into())).collect();
+        Self { name: name.into(), settings: settings.into_erased(), format, params }
+    }
+
+    /// The parameters of all `groups`, in order.
+    pub fn tensors(groups: &[Self]) -> Vec<TensorRef<'a>> {
+        groups.iter().flat_map(|group| &group.params).map(|&(_, param)| param).collect()
+    }
+}
+
+#[derive(Clone)]
+pub struct Group {
+    pub name: String,
+    pub settings: Box<dyn Erased>,
+    pub kept: Kept,
+    /// Its parameters, which are neighbours.
+    pub params: Range<usize>,
+}
+
+/// What is known of a parameter besides its name.
+#[derive(Clone, Copy)]
+pub struct Param {
+    pub group: usize,
+    pub dtype: DType,
+    pub len: usize,
+    pub shape: Shape,
+    /// Its address and format. A step must bring the same, or the list is out of order.
+    pub operand: Operand,
+}
+
+impl Param {
+    /// The parameter at its registered address, for use on `stream` alone.
+    ///
+    /// # Safety
+    /// It is live at that address for all work that is queued with the result.
+    pub unsafe fn tensor<'a>(&self, stream: &'a Stream) -> TensorRef<'a> {
+        let Self { dtype, len, operand, .. } = *self;
+        TensorRef::flat(Region {
+            address: operand.address(),
+            len,
+            dtype,
+            owner: Owner::Lent(stream),
+        })
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Registry {
+    pub groups: Vec<Group>,
+    pub params: Vec<Param>,
+    /// The parameters' names.
+    pub names: Vec<String>,
+    /// How many parameters there were after the build, and after each group that was added later.
+    pub additions: Vec<usize>,
+    group_indices: HashMap<String, usize>,
+    param_indices: HashMap<String, usize>,
+}
+
+impl Registry {
+    /// A copy with these groups after its own. Checks their names, settings and formats.
+    pub fn with(&self, groups: &[NewGroup<'_>]) -> Result<Self> {
+        let mut all = self.clone();
+        for NewGroup { name, settings, format, params } in groups {
+            let (group, first) = (all.groups.len(), all.params.len());
+            insert(&mut all.group_indices, "group", name)?;
+            settings.check().map_err(in_group(name))?;
+            let kept = Kept { format: *format, states: settings.used_states() };
+            for (name, param) in params {
+                insert(&mut all.param_indices, "parameter", name)?;
+                kept.check(name, param.dtype(), settings.facts())?;
+                let (dtype, len, shape) = (param.dtype(), param.len(), param.shape);
+                all.params.push(Param { group, dtype, len, shape, operand: Operand::ABSENT });
+                all.names.push(name.clone());
+            }
+            let params = first..all.params.len();
+            all.groups.push(Group { name: name.clone(), settings: settings.clone(), kept, params });
+        }
+        all.additions.push(all.params.len());
+        Ok(all)
+    }
+
+    pub fn group_index(&self, name: &str) -> Result<usize> {
+        find(&self.group_indices, "group", name)
+    }
+
+    pub fn param_index(&self, name: &str) -> Result<usize> {
+        find(&self.param_indices, "parameter", name)
+    }
+
+    /// What the group of parameter number `param` keeps.
+    pub fn kept(&self, param: usize) -> Kept {
+        self.groups[self.params[param].group].kept
+    }
+}
+
+/// Adds the name of a group to an error about one of its settings.
+pub fn in_group(group: &str) -> impl Fn(Error) -> Error {
+    move |error| match error {
+        Error::InvalidSetting { setting, value, expected } => Error::InvalidSetting {
+            setting: format!("{setting} of group `{group}`"),
+            value,
+            expected,
+        },
+        other => other,
+    }
+}
+
+fn insert(indices: &mut HashMap<String, usize>, kind: &'static str, name: &str) -> Result<()> {
+    match indices.insert(name.into(), indices.len()) {
+        Some(_) => Err(Error::DuplicateName { kind, name: name.into() }),
+        None => Ok(()),
+    }
+}
+
+fn find(indices: &HashMap<String, usize>, kind: &'static str, name: &str) -> Result<usize> {
+    indices.get(name).copied().ok_or_else(|| Error::UnknownName { kind, name: name.into() })
+}
