@@ -1,6 +1,6 @@
 //! One buffer cannot be written twice in a list.
 
-use fusedstep::{ops::*, *};
+use fusedstep::*;
 
 fn main() {
     let stream = Stream::new(&Device::emulator()).unwrap();

@@ -6,5 +6,5 @@ fn main() {
     let stream = Stream::new(&Device::emulator()).unwrap();
     let mut buffer = Buffer::<f32>::zeroed(&stream, 1).unwrap();
     let view = buffer.view_mut();
-    let parts = [view.slice(..1), view.slice(..1)];
+    let _parts = [view.slice(..1), view.slice(..1)];
 }
