@@ -41,7 +41,8 @@ impl<A: GroupSettings> candle_nn::Optimizer for Optimizer<A> {
     /// If the rate is refused, the next step returns the error and changes nothing.
     fn set_learning_rate(&mut self, lr: f64) {
         let leading = self.leading_rate();
-        let outcome = match self.rates().all(|rate| rate == leading) {
+        let all_equal = self.rates().all(|rate| rate == leading);
+        let outcome = match all_equal {
             true => self.set_lr(lr).and_then(|()| self.set_lr_multiplier(1.0)),
             false => self.set_lr_multiplier(lr / leading),
         };

@@ -8,7 +8,7 @@ mod variables;
 use std::fmt;
 use std::path::Path;
 
-use candle_core::Device;
+use candle_core::{Device, Var};
 use fusedstep::{GradAccumulator, GroupSettings, Plan, StateFormat, Stream};
 
 pub use self::variables::Variables;
