@@ -46,6 +46,7 @@ mod graph;
 pub mod interop;
 #[cfg(feature = "layers")]
 pub mod layers;
+mod loss;
 mod loss_scale;
 mod loss_scaler;
 mod memory;
@@ -54,6 +55,7 @@ pub mod ops;
 mod optim;
 mod plan;
 pub mod schedule;
+mod rows;
 mod settings;
 mod stream;
 pub mod weight_norm;

@@ -34,7 +34,6 @@ pub enum Space {
 pub struct Abilities {
     pub multiprocessors: u32,
     /// The size of the L2 cache: 50 MiB on an H100, and as little as 2 MiB on consumer cards.
-    #[allow(dead_code)]
     pub l2_bytes: usize,
     /// The shared memory that the blocks on one multiprocessor divide among them. The driver takes
     /// 1 KiB of it for each block.

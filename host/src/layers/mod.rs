@@ -7,11 +7,17 @@
 //! repeat bit for bit. Once its kernels are loaded a call neither waits nor allocates, and it can be
 //! captured in a [`Graph`](crate::Graph).
 
+mod cross_entropy;
 mod element_wise;
 mod embedding;
 mod gated;
+mod normalization;
 mod rotary;
+mod softmax;
 
+pub use cross_entropy::{CrossEntropy, CrossEntropyTensors, Reduction};
 pub use embedding::{Embedding, EmbeddingBackward, EmbeddingForward};
 pub use gated::{Gated, GatedBackward, GatedForward};
+pub use normalization::{Normalization, NormalizationBackward, NormalizationForward};
 pub use rotary::{Rotary, RotaryTensors};
+pub use softmax::{Softmax, SoftmaxBackward, SoftmaxForward};

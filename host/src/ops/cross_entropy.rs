@@ -1,11 +1,12 @@
 //! A classifier's loss, and the start of its backward pass.
 
-use fusedstep_kernels::abi::{CrossEntropyArgs, Format, MAX_LOSS_EXTENT, MeanLossArgs, Ptr};
-use fusedstep_kernels::list::{cross_entropy, cross_entropy_f64};
+use fusedstep_kernels::abi::{self, Labels, Ptr};
+use fusedstep_kernels::rules::cross_entropy::LossSettings;
 
 use super::Scalar;
 use crate::check::Checker;
-use crate::{DType, Error, Result, Stream, TensorMut, TensorRef, View, settings};
+use crate::loss::{self, LossRows, NO_LABEL};
+use crate::{DType, Result, Stream, TensorMut, TensorRef, View, rows, settings};
 
 /// The tensors of a [`CrossEntropy`]. Losses are `f32`, or `f64` if the logits are.
 #[derive(Debug)]
@@ -29,8 +30,10 @@ pub struct CrossEntropyTensors<'a> {
 ///
 /// It needs no [`Plan`](crate::Plan). A logit of −∞ masks its class. A label out of range, or a
 /// logit that is NaN or +∞, makes the loss and that row's gradient NaN, so an optimizer skips the
-/// step. That goes for PyTorch's −100 too: no label is ignored. A label whose class is masked gives
-/// an infinite loss but a finite gradient, as in PyTorch.
+/// step. A label whose class is masked gives an infinite loss but a finite gradient, as in PyTorch.
+///
+/// No label is ignored here, not even PyTorch's −100. For that and a language model's other options,
+/// use `layers::CrossEntropy`, which runs the same kernels.
 ///
 /// ```
 /// use fusedstep::ops::{CrossEntropy, CrossEntropyTensors};
@@ -80,45 +83,38 @@ impl<'a> CrossEntropy<'a> {
 
     /// Queues the operation, for up to 2³⁰ rows.
     pub fn run(self, stream: &Stream, tensors: CrossEntropyTensors<'_>) -> Result<()> {
-        let (rows, mean) = Checker::run(stream, |check| self.bind(check, tensors))?;
-        let (rows_kernel, mean_kernel) = match rows.logits.format() {
-            Format::F32 => (&cross_entropy::rows_f32, &cross_entropy::mean),
-            Format::F16 => (&cross_entropy::rows_f16, &cross_entropy::mean),
-            Format::Bf16 => (&cross_entropy::rows_bf16, &cross_entropy::mean),
-            Format::F64 => (&cross_entropy_f64::rows, &cross_entropy_f64::mean),
-        };
+        let (batch, mean) = Checker::run(stream, |check| self.bind(check, tensors))?;
+        let kernel = loss::uncapped_kernel(batch.logits.format());
         // SAFETY: `bind` checked each tensor's type and length, and found them apart.
         unsafe {
-            stream.launch_grid(rows_kernel, rows.grid(), rows)?;
-            stream.launch(mean_kernel, 1, mean)
+            batch.launch(stream, kernel, LossSettings::default())?;
+            batch.launch_total(stream, mean)
         }
     }
 
+    /// The rows, and where their mean goes.
     fn bind(
         self,
         check: &mut Checker<'_>,
         CrossEntropyTensors { logits, labels, row_losses, loss }: CrossEntropyTensors<'_>,
-    ) -> Result<(CrossEntropyArgs, MeanLossArgs)> {
-        let (classes, batch, limit) = (self.classes, labels.len(), MAX_LOSS_EXTENT as usize);
-        let in_range = (1..=limit).contains(&classes);
-        settings::require("classes", classes, in_range, "a number from 1 to 2^30")?;
-        if batch > limit {
-            return Err(Error::TooLarge { what: "the batch", limit: limit as u64 });
-        }
-
-        let labels = check.input("labels", labels, batch)?;
+    ) -> Result<(LossRows, Ptr<u8>)> {
+        let classes = rows::checked_len("classes", self.classes)?;
+        let (rows, batch) = (loss::checked_rows(labels.len())?, labels.len());
+        let labels = Labels { values: check.input("labels", labels, batch)?, ignored: NO_LABEL };
         let loss_scale = self.loss_scale.check(check, "loss_scale", settings::positive)?;
-        let dtype = logits.dtype();
+        let (dtype, len) = (logits.dtype(), batch * self.classes);
         let wide = if dtype == DType::F64 { DType::F64 } else { DType::F32 };
-        let logits = check.read("logits", logits, dtype, batch * classes)?;
-        let grad = check.write("grad", self.grad, dtype, batch * classes)?;
-        let row_losses = Ptr::new(check.write("row_losses", row_losses, wide, batch)?.address());
-        let loss = Ptr::new(check.write("loss", loss, wide, 1)?.address());
-
-        let (batch, classes) = (batch as u32, classes as u32);
-        Ok((
-            CrossEntropyArgs { logits, labels, row_losses, grad, loss_scale, batch, classes },
-            MeanLossArgs { row_losses, loss, batch },
-        ))
+        let rows = LossRows {
+            rows,
+            classes,
+            pitch: classes.into(),
+            logits: check.read("logits", logits, dtype, len)?,
+            grad: check.write("grad", self.grad, dtype, len)?,
+            labels,
+            row_losses: Ptr::new(check.write("row_losses", row_losses, wide, batch)?.address()),
+            loss_scale,
+            divisor: abi::Scalar::Host(rows.max(1).into()),
+        };
+        Ok((rows, Ptr::new(check.write("loss", loss, wide, 1)?.address())))
     }
 }

@@ -10,7 +10,8 @@ use fusedstep_kernels::kernel::{Grid, Kernel};
 use fusedstep_kernels::list;
 
 use super::Layer;
-use super::strategy::{self, CACHED_KIB, RowKernel, Strategy};
+use super::cache::Cache;
+use super::strategy::{self, RowKernel, Strategy};
 use super::tiles::Tiles;
 use crate::memory::{Array, host_vec};
 use crate::plan::{Launcher, Slot};
@@ -148,7 +149,7 @@ impl TileTables {
         for &(layer, tiles) in group {
             // Other layers' entries are never read.
             geometries.resize(layer as usize + 1, tiles.geometry(counters as u32, sums));
-            tiles.schedule(layer, &mut jobs);
+            tiles.schedule(layer, Cache::of(stream.device()), &mut jobs);
             if tiles.is_split() {
                 counters += 2 * tiles.count() as usize;
                 sums += (tiles.scratch_len() * layers[layer as usize].norm_dtype().size() as u64)
@@ -175,37 +176,31 @@ pub struct Batches {
     counters: usize,
 }
 
-fn row_threads(geometry: &RowGeometry) -> u32 {
-    (geometry.rows_per_block * geometry.team.value).next_multiple_of(32)
-}
-
 impl Batches {
     pub fn new(stream: &Stream, layers: &[Layer], backward: bool) -> Result<Self> {
         type Groups<Key, Layer> = BTreeMap<Key, Vec<Layer>>;
         let (mut rows, mut short_rows, mut tiles) = (Groups::new(), Groups::new(), Groups::new());
         let bytes = layers.iter().map(|layer| (layer.elements() * layer.dtype().size()) as u64);
-        let fits_cache =
-            bytes.fold(0, u64::saturating_add) <= (CACHED_KIB * 1024) >> u32::from(backward);
+        let fits_cache = bytes.fold(0, u64::saturating_add)
+            <= (Cache::of(stream.device()).kept_kib() * 1024) >> u32::from(backward);
         for (index, layer) in (0..).zip(layers).filter(|(_, layer)| layer.slices() != 0) {
-            let (format, blocks) = (layer.format as usize, |rows_per_block: u32| {
-                (layer.slices() as u64).div_ceil(rows_per_block.into())
-            });
+            let format = layer.format as usize;
             match strategy::choose(layer, backward) {
                 Strategy::Rows(kernel, mut geometry) => {
                     geometry.streaming &= !fits_cache;
                     // Small teams in a large block would leave most of it idle.
-                    let key = (format, kernel, row_threads(&geometry) > TILE_THREADS);
+                    let key = (format, kernel, geometry.threads() > TILE_THREADS);
                     rows.entry(key).or_default().push(Placed {
                         layer: index,
                         geometry,
-                        blocks: blocks(geometry.rows_per_block),
+                        blocks: geometry.blocks(),
                     });
                 }
                 Strategy::ShortRows(geometry) => {
                     short_rows.entry(format).or_default().push(Placed {
                         layer: index,
                         geometry,
-                        blocks: blocks(geometry.rows_per_block),
+                        blocks: geometry.rows.div_ceil(geometry.rows_per_block.into()),
                     });
                 }
                 Strategy::Tiles(cut) => {
@@ -220,8 +215,7 @@ impl Batches {
                 RowKernel::Plain => ROWS[format][pass],
                 RowKernel::Deep => &list::rows_f32::deep_backward,
             };
-            let threads =
-                group.iter().map(|member| row_threads(&member.geometry)).fold(0, u32::max);
+            let threads = group.iter().map(|member| member.geometry.threads()).fold(0, u32::max);
             let grid = (group.iter().map(|member| member.blocks), threads);
             let tables = |blocks| MemberTables::new(stream, &group, blocks);
             batches.rows.push(Batch::new(stream, kernel, grid, tables)?);

@@ -27,9 +27,12 @@
 //! ```
 
 mod batches;
+mod cache;
 mod layer;
 mod object;
 mod ops;
+mod order;
+mod sizes;
 mod strategy;
 mod tiles;
 

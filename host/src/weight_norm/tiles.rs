@@ -1,28 +1,18 @@
-//! Cuts a layer into tiles and the tiles into blocks' jobs, and puts those in order.
-//!
-//! A tile too large for one block is visited twice: some blocks sum it, and later ones apply the
-//! result. Both are in one launch, close enough together for the second read to come from the L2
-//! cache. An applying block waits until its tile is summed. That cannot deadlock, because all the
-//! summing blocks come before it and a GPU starts blocks in order. NVIDIA does not promise that
-//! order, but its own single-pass scan in CUB rests on it too.
+//! Cuts a layer into tiles, and the tiles into blocks' jobs. The kernels' `weight_norm/tiles.rs` has
+//! a diagram.
 
 use std::ops::RangeInclusive;
 
 use fusedstep_kernels::abi::{Divisor, MAX_TILE_SLICES, Role, TileGeometry, TileJob, tile_packs};
 
-use super::strategy::{CACHED_KIB, LINE_PACKS, Sizes, THREADS, WARP, segments};
+use super::cache::Cache;
+use super::sizes::{Sizes, THREADS, segments};
+use crate::rows::{LINE_PACKS, WARP};
 
 // The timings here are of `f32` on an H100.
 
 /// What a full applying block reads.
-const BLOCK_KIB: u64 = 32;
-/// Smaller tiles are taken side by side, up to this size.
-const PANEL_KIB: u64 = 1024;
-/// How far summing runs ahead of applying, beyond one panel, in applying blocks. Less makes those
-/// wait, and more overflows the cache: 8192 × 8192 forward is 2% slower at 256, and 6% at 512.
-const COLUMN_LAG: u64 = 384;
-/// Wrapped tiles are larger, and leave less of the cache.
-const WRAPPED_LAG: u64 = 256;
+pub const BLOCK_KIB: u64 = 32;
 /// A summing block pays for a reduction and a fence, so it takes at least twice the rows.
 const LEAST_ROUNDS: u64 = 2;
 /// One block adds up a tile's partial sums while the others wait, so they are kept to about this.
@@ -40,11 +30,11 @@ pub struct Tiles {
     /// With the copies side by side.
     sizes: Sizes,
     /// See [`TileGeometry::copies`].
-    copies: u64,
+    pub copies: u64,
     /// The layer's elements, which may leave the last row of copies short.
     len: u64,
     packs: u64,
-    shape: Shape,
+    pub shape: Shape,
     tile_slices: u64,
     /// The columns that a block covers of each slice.
     slice_width: u64,
@@ -53,7 +43,7 @@ pub struct Tiles {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Shape {
+pub enum Shape {
     /// The tile is contiguous, and wraps at a block's width.
     Wrapped,
     /// The tile is some columns of the layer, from its top to its bottom.
@@ -64,10 +54,11 @@ impl Tiles {
     pub fn new(sizes: Sizes, backward: bool) -> Self {
         let plain = Self::plain(sizes, backward);
         let copies = sizes.runs_to_align(sizes.slices * sizes.inner);
-        let idle_lanes = 4 * plain.width * plain.height < 3 * THREADS * sizes.lanes;
+        let idle_elements = 4 * plain.width * plain.height < 3 * THREADS * sizes.pack_len;
         let wasteful =
-            sizes.outer > 1 && copies > 1 && (plain.shape == Shape::Columns || idle_lanes);
-        if !(wasteful && plain.exceeds_cache() && sizes.slices <= MAX_COPIED_SLICES) {
+            sizes.outer > 1 && copies > 1 && (plain.shape == Shape::Columns || idle_elements);
+        // This choice changes the order of the sums, so it must not depend on the device's own cache.
+        if !(wasteful && plain.exceeds(Cache::H100) && sizes.slices <= MAX_COPIED_SLICES) {
             return plain;
         }
         // Ragged rows, laid side by side until they make whole packs. All tiles must then be
@@ -78,9 +69,9 @@ impl Tiles {
     }
 
     fn plain(sizes: Sizes, backward: bool) -> Self {
-        let Sizes { outer, slices, inner, lanes } = sizes;
+        let Sizes { outer, slices, inner, pack_len } = sizes;
         let (packs, period, block_len) =
-            (tile_packs(backward) as u64, slices * inner, THREADS * lanes);
+            (tile_packs(backward) as u64, slices * inner, THREADS * pack_len);
         let wrapped = |tile_slices, slice_width, width| Self {
             sizes,
             copies: 1,
@@ -92,51 +83,51 @@ impl Tiles {
             width,
             height: 1,
         };
-        let narrowest = lanes * LINE_PACKS;
+        let narrowest = pack_len * LINE_PACKS;
         if outer == 1 {
             wrapped(1, block_len, block_len)
         } else if period <= narrowest || (period <= THREADS && !period.is_multiple_of(narrowest)) {
-            // One tile, at a width that keeps each lane on one slice.
+            // One tile, at a width that keeps each element on one slice.
             let unit = period * sizes.runs_to_align(period);
             wrapped(slices, inner, block_len / unit * unit)
         } else {
             // One cache line wide, since narrow tiles stay cached. Ragged ones are wider, so that
-            // their edges waste fewer lanes.
+            // their edges waste fewer elements.
             Self::columns(
                 sizes,
                 packs,
-                if period.is_multiple_of(lanes) { LINE_PACKS } else { WARP },
+                if period.is_multiple_of(pack_len) { LINE_PACKS } else { WARP },
             )
         }
     }
 
     /// Tiles that are at least `least_packs` wide, where the layer is.
     fn columns(sizes: Sizes, packs: u64, least_packs: u64) -> Self {
-        let Sizes { outer, slices, inner, lanes } = sizes;
+        let Sizes { outer, slices, inner, pack_len } = sizes;
         let pitch = slices * inner;
-        let ragged_pitch = !pitch.is_multiple_of(lanes);
-        // Narrow, unless wide slices would waste lanes, or few rows waste threads.
+        let ragged_pitch = !pitch.is_multiple_of(pack_len);
+        // Narrow, unless wide slices would waste elements, or few rows waste threads.
         let wanted = [
             least_packs,
-            (4 * inner).div_ceil(lanes).next_power_of_two(),
+            (4 * inner).div_ceil(pack_len).next_power_of_two(),
             THREADS / outer.div_ceil(packs).next_power_of_two(),
         ];
         // A thread's rows must be whole packs apart, and no row needs more threads than it has packs.
-        let row_packs = pitch.div_ceil(lanes) + u64::from(ragged_pitch);
+        let row_packs = pitch.div_ceil(pack_len) + u64::from(ragged_pitch);
         let most = (THREADS / sizes.runs_to_align(pitch)).min(row_packs.next_power_of_two());
         let row_threads = wanted.into_iter().fold(1, u64::max).min(most);
-        let (height, capacity) = (THREADS / row_threads, row_threads * lanes);
+        let (height, capacity) = (THREADS / row_threads, row_threads * pack_len);
 
         // Tiles that start mid-pack touch one pack more.
         let max_slices = if outer <= height * packs { MAX_TILE_SLICES.into() } else { THREADS };
         let unit = sizes.runs_to_align(inner);
         let aligned_slices =
             if ragged_pitch { 0 } else { (capacity / inner).min(max_slices) / unit * unit };
-        let ragged_slices = ((capacity - lanes) / inner).min(max_slices);
+        let ragged_slices = ((capacity - pack_len) / inner).min(max_slices);
         let (tile_slices, slice_width) = match (aligned_slices, ragged_slices) {
             (0, 0) => {
-                let usable = if unit == 1 { capacity } else { capacity - lanes };
-                (1, inner.div_ceil(inner.div_ceil(usable)).next_multiple_of(lanes))
+                let usable = if unit == 1 { capacity } else { capacity - pack_len };
+                (1, inner.div_ceil(inner.div_ceil(usable)).next_multiple_of(pack_len))
             }
             // Evenly, so that the last tile's blocks are not nearly empty.
             (0, most) => (slices.div_ceil(slices.div_ceil(most)), inner),
@@ -176,7 +167,7 @@ impl Tiles {
             return self.sizes.outer;
         }
         let ragged = self.sizes.outer == 1 && self.sizes.has_ragged_rows();
-        (self.wrapped_len() + if ragged { self.sizes.lanes - 1 } else { 0 }).div_ceil(self.width)
+        (self.wrapped_len() + if ragged { self.sizes.pack_len - 1 } else { 0 }).div_ceil(self.width)
     }
 
     /// The blocks side by side across a tile: several only for one wide slice.
@@ -185,7 +176,7 @@ impl Tiles {
     }
 
     /// The rows that a block of this role takes.
-    fn rows_of(&self, role: Role) -> u64 {
+    pub fn rows_of(&self, role: Role) -> u64 {
         let in_registers = self.height * self.packs;
         if role == Role::Apply {
             return in_registers;
@@ -198,7 +189,7 @@ impl Tiles {
     }
 
     /// A tile's blocks of one role.
-    fn blocks_of(&self, role: Role) -> u64 {
+    pub fn blocks_of(&self, role: Role) -> u64 {
         self.rows().div_ceil(self.rows_of(role)) * self.blocks_across()
     }
 
@@ -243,15 +234,15 @@ impl Tiles {
         }
     }
 
-    fn job(&self, layer: u32, role: Role, block_rows: u64, tile: u64, part: u64) -> TileJob {
-        let Sizes { slices, inner, lanes, .. } = self.sizes;
+    pub fn job(&self, layer: u32, role: Role, block_rows: u64, tile: u64, part: u64) -> TileJob {
+        let Sizes { slices, inner, pack_len, .. } = self.sizes;
         let slices = self.tile_slices.min(slices - tile * self.tile_slices);
         let origin = tile * self.tile_slices * inner;
         let (top, left) =
             (part / self.blocks_across() * block_rows, part % self.blocks_across() * self.width);
         // A wrapped tile's matrix starts with the pack that holds its first element.
         let (head, end, columns) = match self.shape {
-            Shape::Wrapped => (origin % lanes, origin + self.wrapped_len(), self.width),
+            Shape::Wrapped => (origin % pack_len, origin + self.wrapped_len(), self.width),
             Shape::Columns => (0, self.len, self.width.min(slices * inner - left)),
         };
         let start = origin - head + top * self.pitch() + left;
@@ -271,60 +262,14 @@ impl Tiles {
         }
     }
 
-    /// The jobs of one role. A panel's tiles go side by side, so that neighbouring blocks read
-    /// neighbouring memory.
-    fn sweep(self, layer: u32, role: Role) -> impl Iterator<Item = TileJob> {
-        let (block_rows, parts, panel_tiles) =
-            (self.rows_of(role), self.blocks_of(role), self.panel_tiles());
-        let block_kib = BLOCK_KIB * block_rows / self.rows_of(Role::Apply);
-        let backwards = role == Role::Apply && self.is_split();
-        (0..self.count().div_ceil(panel_tiles)).flat_map(move |panel| {
-            let tiles = panel_tiles.min(self.count() - panel * panel_tiles);
-            (0..tiles * parts).map(move |index| {
-                // The end of a panel is what the cache is likeliest to have kept.
-                let index = if backwards { tiles * parts - 1 - index } else { index };
-                let uncached =
-                    role == Role::Sum && (tiles * parts - index) * block_kib > CACHED_KIB;
-                let role = if uncached { Role::SumUncached } else { role };
-                let tile = panel * panel_tiles + index % tiles;
-                self.job(layer, role, block_rows, tile, index / tiles)
-            })
-        })
-    }
-
-    fn tile_kib(&self) -> u64 {
+    pub fn tile_kib(&self) -> u64 {
         BLOCK_KIB * self.blocks_of(Role::Apply)
     }
 
     /// Whether even one tile is too large to be read again from the cache. Ragged ones share cache
     /// lines with their neighbours, so they need the room of two.
-    fn exceeds_cache(&self) -> bool {
-        self.tile_kib() << u32::from(!self.pitch().is_multiple_of(self.sizes.lanes)) > CACHED_KIB
-    }
-
-    fn panel_tiles(&self) -> u64 {
-        if self.copies > 1 || (self.shape == Shape::Columns && self.exceeds_cache()) {
-            // The cache is no help, so read whole rows, which memory serves fastest.
-            return self.count();
-        }
-        (PANEL_KIB / self.tile_kib()).clamp(1, self.count())
-    }
-
-    /// Appends every block's job, in the order of launch.
-    pub fn schedule(&self, layer: u32, jobs: &mut Vec<TileJob>) {
-        let applying = self.sweep(layer, Role::Apply);
-        if !self.is_split() {
-            return jobs.extend(applying);
-        }
-        let (sums, applies) = (self.blocks_of(Role::Sum), self.blocks_of(Role::Apply));
-        let lag = if self.shape == Shape::Wrapped { WRAPPED_LAG } else { COLUMN_LAG };
-        let lead = self.panel_tiles() * sums + lag * sums / applies;
-        let (mut summing, mut summed) = (self.sweep(layer, Role::Sum), 0);
-        for (applied, job) in (0_u64..).zip(applying) {
-            let due = (applied * sums).div_ceil(applies) + lead;
-            jobs.extend(summing.by_ref().take((due - summed) as usize));
-            jobs.push(job);
-            summed = due;
-        }
+    pub fn exceeds(&self, cache: Cache) -> bool {
+        self.tile_kib() << u32::from(!self.pitch().is_multiple_of(self.sizes.pack_len))
+            > cache.kept_kib()
     }
 }

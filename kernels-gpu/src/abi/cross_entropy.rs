@@ -1,67 +1,76 @@
 //! Arguments of the softmax cross-entropy.
 //!
-//! Beyond the launch contract: the logits and their gradient are `batch` × `classes`, in the
-//! kernel's format, and a launch has the grid that [`CrossEntropyArgs::grid`] gives.
+//! Beyond the launch contract: the logits and their gradient are in the kernel's format, and have
+//! `pitch` elements for each row.
 
-use super::{Operand, Ptr, Scalar};
-use crate::device::WARP_SIZE;
-use crate::kernel::Grid;
+use super::{Operand, Ptr, RowLimits, Rows, Scalar};
+use crate::rules::cross_entropy::LossSettings;
 
-/// The most rows, and the most classes.
-pub const MAX_LOSS_EXTENT: u32 = 1 << 30;
+/// A block of 1,024 threads holds 128 KiB of a row, which is 65,536 half-precision logits.
+pub const LOSS_LIMITS: RowLimits = RowLimits { packs: 8, max_threads: 1024, block_threads: 256 };
 
-/// The logits that a thread loads before it waits for the first. Not tuned by measurement.
-pub const LOGITS_IN_FLIGHT: usize = 4;
+/// For `f32` and for a soft cap, whose polynomials need more of the registers.
+pub const WIDE_LOSS_LIMITS: RowLimits = RowLimits { packs: 4, ..LOSS_LIMITS };
 
-/// The most threads on a row. With few rows under way at once, even long ones stay in the L2 cache
-/// between their three readings.
-pub const MAX_LOSS_TEAM: u32 = 1024;
+/// For `f64`, which needs twice the registers again.
+pub const F64_LOSS_LIMITS: RowLimits = RowLimits { max_threads: 512, ..WIDE_LOSS_LIMITS };
 
-/// The block that teams of up to a warp share.
-const SHARED_BLOCK: u32 = 128;
-
-/// Each row's loss, and the gradient of their mean.
+/// The labels of a batch.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-#[allow(missing_docs)]
-pub struct CrossEntropyArgs {
-    pub logits: Operand,
+pub struct Labels {
     /// One for each row, of any value.
-    pub labels: Ptr<i32>,
+    pub values: Ptr<i32>,
+    /// The label of rows that do not count. A value beyond `i32` matches none.
+    pub ignored: i64,
+}
+
+/// Each row's loss, and the gradient of their sum over a divisor.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct CrossEntropyArgs {
+    /// A row's length is the number of classes, which is at least 1.
+    pub rows: Rows,
+    /// Whether the logits and the gradient start on multiples of 16 bytes.
+    pub aligned: bool,
+    /// The logits.
+    pub logits: Operand,
+    /// Written if present, with zeros between the rows. It may be exactly the logits.
+    pub grad: Operand,
+    /// Each row's class.
+    pub labels: Labels,
     /// Receives a number for each row, in the type that the kernel computes in.
     pub row_losses: Ptr<u8>,
-    /// Written if present.
-    pub grad: Operand,
     /// Multiplies the gradient.
     pub loss_scale: Scalar,
-    pub batch: u32,
-    /// At least 1.
-    pub classes: u32,
+    /// Divides the gradient.
+    pub divisor: Scalar,
+    /// The loss's options.
+    pub settings: LossSettings,
 }
 
-impl CrossEntropyArgs {
-    /// The threads on a row: a power of two. It depends on nothing but the classes, and so neither
-    /// does the order of a row's sum.
-    #[inline(always)]
-    pub(crate) fn team(&self) -> u32 {
-        self.classes.div_ceil(2 * LOGITS_IN_FLIGHT as u32).min(MAX_LOSS_TEAM).next_power_of_two()
-    }
-
-    /// A team of more than a warp has a block to itself.
-    pub fn grid(&self) -> Grid {
-        let threads = if self.team() <= WARP_SIZE { SHARED_BLOCK } else { self.team() };
-        Grid { blocks: self.batch.div_ceil(threads / self.team()), threads }
-    }
-}
-
-/// The mean of the rows' losses, or 0 if there are none. The launch has one block.
+/// The sum of the rows' losses over a divisor. The launch has one block.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-#[allow(missing_docs)]
-pub struct MeanLossArgs {
-    /// `batch` numbers of the kernel's type.
+pub struct TotalLossArgs {
+    /// `rows` numbers of the kernel's type.
     pub row_losses: Ptr<u8>,
-    /// Receives one.
+    /// How many rows: at most 2³⁰.
+    pub rows: u32,
+    /// Divides the sum.
+    pub divisor: Scalar,
+    /// Receives one number of the kernel's type.
     pub loss: Ptr<u8>,
-    pub batch: u32,
+}
+
+/// Counts the rows that are not ignored. The launch has one block.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct CountLabelsArgs {
+    /// `rows` labels.
+    pub labels: Labels,
+    /// How many rows: at most 2³⁰.
+    pub rows: u32,
+    /// Receives the count, or 1 if that is 0, so that the mean of no rows is 0.
+    pub divisor: Ptr<f32>,
 }

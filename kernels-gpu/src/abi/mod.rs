@@ -21,15 +21,19 @@
 
 mod control;
 mod cross_entropy;
+mod divisor;
 mod embedding;
 mod gated;
 mod linear;
 mod matrix;
 mod mlp;
 mod norm;
+#[cfg(feature = "layers")]
+mod normalization;
 mod pointer;
 mod ranks;
 mod rotary;
+mod rows;
 mod sort;
 mod table;
 mod update;
@@ -37,15 +41,19 @@ mod weight_norm;
 
 pub use control::*;
 pub use cross_entropy::*;
+pub use divisor::*;
 pub use embedding::*;
 pub use gated::*;
 pub use linear::*;
 pub use matrix::*;
 pub use mlp::*;
 pub use norm::*;
+#[cfg(feature = "layers")]
+pub use normalization::*;
 pub use pointer::*;
 pub use ranks::*;
 pub use rotary::*;
+pub use rows::*;
 pub use sort::*;
 pub use table::*;
 pub use update::*;

@@ -5,7 +5,7 @@
 //! each geometry and job was derived from its layer's shape, and all tensors of a layer but the norms have
 //! one format, which the kernel takes.
 
-use super::{Column, Operand, Ptr};
+use super::{Column, Divisor, Operand, Ptr, RowGeometry, RowLimits};
 
 /// Threads in a block of the tile kernels.
 pub const TILE_THREADS: u32 = 256;
@@ -15,17 +15,18 @@ pub const MAX_TILE_SLICES: u32 = 4 * TILE_THREADS;
 pub const MAX_SHORT_ROWS: u32 = 6 * TILE_THREADS;
 /// The 16-byte packs of each input that a thread of a row or short-row kernel holds.
 pub const ROW_PACKS: usize = 4;
-/// The same for the deep row kernel. Fewer threads leave more of the registers for data, so two
-/// rows of 11,264 `f32` and their gradients fit on a multiprocessor, or four of 4,608.
-pub const DEEP_ROW_PACKS: usize = 9;
-/// The most threads in a block of the deep row kernel, which allows each 96 registers.
-pub const MAX_DEEP_ROW_THREADS: u32 = 640;
 
-/// The most threads in a block of a row kernel. The forward one for `f32` is lean enough for two
-/// smaller blocks to fit at once.
-pub const fn max_row_threads(lanes: usize, backward: bool) -> u32 {
-    if lanes == 4 && !backward { 768 } else { 1024 }
+/// The row kernel for a type with `pack_len` elements in a pack. The forward one for `f32` needs few
+/// enough registers for two smaller blocks to fit on a multiprocessor.
+pub const fn weight_norm_limits(pack_len: usize, backward: bool) -> RowLimits {
+    let max_threads = if pack_len == 4 && !backward { 768 } else { 1024 };
+    RowLimits { packs: ROW_PACKS, max_threads, block_threads: TILE_THREADS }
 }
+
+/// The deep row kernel, whose 640 threads get 96 registers each. More of those hold data, so two rows
+/// of 11,264 `f32` and their gradients fit on a multiprocessor, or four of 4,608.
+pub const DEEP_ROW_LIMITS: RowLimits =
+    RowLimits { packs: 9, max_threads: 640, block_threads: TILE_THREADS };
 
 /// The packs of each input that a thread of a tile kernel holds: 32 registers either way.
 pub const fn tile_packs(backward: bool) -> usize {
@@ -138,46 +139,6 @@ pub type ShortRowArgs = WeightNormArgs<Members<ShortRowGeometry>>;
 /// For whole and split tiles.
 pub type TileArgs = WeightNormArgs<TileWork>;
 
-/// Division by multiplication, exact while the dividend times the divisor is below 2³¹.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct Divisor {
-    /// The divisor, at least 1.
-    pub value: u32,
-    reciprocal: u32,
-}
-
-impl Divisor {
-    /// A divisor of at least 1.
-    pub const fn new(value: u32) -> Self {
-        Self { value, reciprocal: (1 << 31) / value + 1 }
-    }
-
-    /// The quotient and the remainder.
-    #[inline(always)]
-    pub fn divide(self, dividend: u32) -> (u32, u32) {
-        let quotient = crate::device::math::mul_hi(2 * dividend, self.reciprocal);
-        (quotient, dividend - quotient * self.value)
-    }
-}
-
-/// Contiguous rows, each held in the registers of one team of threads. A block may have any whole
-/// warps, up to its kernel's limit, that hold its rows' teams.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-#[allow(missing_docs)]
-pub struct RowGeometry {
-    pub rows: u64,
-    pub len: u32,
-    /// A power of two below 32, or a multiple of 32.
-    pub team: Divisor,
-    pub rows_per_block: u32,
-    /// Each row starts bringing the one this far on into the L2 cache, unless this is 0.
-    pub rows_ahead: u32,
-    /// Whether to mark the loads as not worth caching.
-    pub streaming: bool,
-}
-
 /// Which values in shared memory add up to each slice. Seen as a matrix of `period` columns, each
 /// slice has `inner` neighbouring columns, and `count` values in all.
 #[derive(Clone, Copy, Debug)]
@@ -206,7 +167,7 @@ pub struct ShortRowGeometry {
 /// Any other shape, as tiles of neighbouring slices.
 ///
 /// A tile is a matrix whose rows are `pitch` elements apart. A block covers `width` of its columns
-/// and `height` of its rows with one pack a thread, so each lane stays on one column.
+/// and `height` of its rows with one pack a thread, so each element stays on one column.
 #[derive(Clone, Copy, Debug)]
 #[repr(C, align(16))]
 pub struct TileGeometry {
@@ -275,25 +236,8 @@ pub struct TileJob {
     pub columns: u16,
     /// The tile's slices.
     pub slices: u16,
-    /// The lanes of its first pack that belong to the slice before.
+    /// The elements of its first pack that belong to the slice before.
     pub head: u8,
     /// What to do with it.
     pub role: Role,
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_divisor_is_exact_over_a_block_of_elements() {
-        for value in (1..=8192).step_by(37).chain([2, 1024, 8191, 8192]) {
-            for dividend in 0..8200 {
-                assert_eq!(
-                    Divisor::new(value).divide(dividend),
-                    (dividend / value, dividend % value)
-                );
-            }
-        }
-    }
 }

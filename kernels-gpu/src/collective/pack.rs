@@ -62,13 +62,22 @@ impl<const N: usize> Pack<N> {
     /// As for that, and `operand` is present.
     #[inline(always)]
     pub unsafe fn load_sized(operand: Operand, index: u64, size: usize) -> Self {
+        // SAFETY: the caller's conditions.
+        unsafe { Self::load_reusing(operand, index, size, Reuse::Never) }
+    }
+
+    /// Like [`Self::load_sized`], with a hint to the cache.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub unsafe fn load_reusing(operand: Operand, index: u64, size: usize, reuse: Reuse) -> Self {
         let (address, bytes) = (operand.address() + index * size as u64, N * size);
         let mut words = [0; 8];
         for part in 0..bytes.div_ceil(ACCESS_BYTES) {
             let offset = (part * ACCESS_BYTES) as u64;
             // SAFETY: the caller's conditions cover all `bytes`.
-            let loaded =
-                unsafe { global::load(address + offset, bytes.min(ACCESS_BYTES), Reuse::Never) };
+            let loaded = unsafe { global::load(address + offset, bytes.min(ACCESS_BYTES), reuse) };
             for word in 0..4 {
                 words[4 * part + word] = loaded[word];
             }
@@ -194,8 +203,8 @@ impl<const N: usize> Pack<N> {
         (lane * Self::SIZE / 4, lane * Self::SIZE % 4 * 8)
     }
 
-    /// The same pack, but not to the optimiser, which would otherwise keep an earlier decoding of
-    /// it in twice the registers.
+    /// The same pack, with its origin hidden from the compiler. That then decodes it again, instead
+    /// of keeping an earlier decoding in twice the registers.
     #[inline(always)]
     pub fn afresh(self) -> Self {
         Self(core::array::from_fn(|word| if word < 4 { opaque(self.0[word]) } else { 0 }))

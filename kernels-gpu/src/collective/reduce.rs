@@ -30,14 +30,30 @@ unsafe fn shuffle_xor<R: Real>(value: R, mask: u32) -> R {
 /// # Safety
 /// Every lane of the warp makes this call, with the same `width`.
 #[inline(always)]
-pub unsafe fn lanes<R: Real>(mut value: R, width: u32, merge: impl Fn(R, R) -> R) -> R {
+pub unsafe fn lanes<R: Real>(value: R, width: u32, merge: impl Fn(R, R) -> R) -> R {
+    // SAFETY: the caller's conditions.
+    unsafe { lanes_together([value], width, merge)[0] }
+}
+
+/// Reduces each of `values` as [`lanes`] would, with their shuffles side by side.
+///
+/// # Safety
+/// As for [`lanes`].
+#[inline(always)]
+unsafe fn lanes_together<R: Real, const COUNT: usize>(
+    mut values: [R; COUNT],
+    width: u32,
+    merge: impl Fn(R, R) -> R,
+) -> [R; COUNT] {
     let mut mask = width / 2;
     while mask != 0 {
-        // SAFETY: the caller's conditions.
-        value = merge(value, unsafe { shuffle_xor(value, mask) });
+        for value in &mut values {
+            // SAFETY: the caller's conditions.
+            *value = merge(*value, unsafe { shuffle_xor(*value, mask) });
+        }
         mask /= 2;
     }
-    value
+    values
 }
 
 /// Sums each of the first `count` of `values` as [`lanes`] would.
@@ -92,29 +108,41 @@ pub unsafe fn block<R: Real, const COUNT: usize>(
     values
 }
 
-/// Sums each run of `team` threads, of which this thread is in run number `slot`. `team` is a power
-/// of two below a warp, or whole warps.
+/// Reduces each of `values` over every run of `size` threads, of which this thread is in run number
+/// `slot`. `size` is a power of two below a warp, or whole warps. Merging `neutral` changes nothing.
 ///
 /// # Safety
-/// As for [`block`], in a block of any whole warps, with the same `team` in every thread.
+/// Every thread of the block makes this call, with the same `size`. Seen as an array of `R`, shared
+/// memory has 32 elements for each value from `first` on, and a barrier has passed since their last use.
 #[inline(always)]
-pub unsafe fn team_sum<R: Real>(value: R, team: u32, slot: u32) -> R {
-    let add = |a: R, b: R| a + b;
+pub unsafe fn team<R: Real, const COUNT: usize>(
+    mut values: [R; COUNT],
+    (size, slot): (u32, u32),
+    first: u32,
+    neutral: R,
+    merge: impl Fn(R, R) -> R,
+) -> [R; COUNT] {
+    let index = |which: usize, warp: u32| first + which as u32 * WARP_SIZE + warp;
     // SAFETY: the caller's conditions, under which all threads take one branch. A team that the
     // block's end cuts short reads only the warps that exist.
     unsafe {
-        if team <= WARP_SIZE {
-            return lanes(value, team, add);
+        if size <= WARP_SIZE {
+            return lanes_together(values, size, &merge);
         }
-        let of_warp = lanes(value, WARP_SIZE, add);
+        values = lanes_together(values, WARP_SIZE, &merge);
         if warp::lane_id() == 0 {
-            store_shared(thread::thread_idx_x() / WARP_SIZE, of_warp);
+            for which in 0..COUNT {
+                store_shared(index(which, thread::thread_idx_x() / WARP_SIZE), values[which]);
+            }
         }
         thread::sync_threads();
-        let other = slot * (team / WARP_SIZE) + warp::lane_id();
+        let other = slot * (size / WARP_SIZE) + warp::lane_id();
         let is_teammate =
-            warp::lane_id() < team / WARP_SIZE && other < thread::block_dim_x() / WARP_SIZE;
-        lanes(if is_teammate { load_shared(other) } else { R::ZERO }, WARP_SIZE, add)
+            warp::lane_id() < size / WARP_SIZE && other < thread::block_dim_x() / WARP_SIZE;
+        for which in 0..COUNT {
+            values[which] = if is_teammate { load_shared(index(which, other)) } else { neutral };
+        }
+        lanes_together(values, WARP_SIZE, &merge)
     }
 }
 
@@ -158,6 +186,20 @@ pub unsafe fn strided<R: Copy + Default, const IN_FLIGHT: usize>(
     stride: u32,
     merge: impl Fn(R, R) -> R,
 ) -> R {
+    // SAFETY: the caller's conditions, and `index` is in `range`.
+    let value = |index| unsafe { values.read(index) };
+    strided_terms::<R, IN_FLIGHT>(value, range, rank, stride, merge)
+}
+
+/// Like [`strided`], where `term` gives the value at each index of `range`.
+#[inline(always)]
+pub fn strided_terms<R: Copy + Default, const IN_FLIGHT: usize>(
+    term: impl Fn(u32) -> R,
+    range: Range<u32>,
+    rank: u32,
+    stride: u32,
+    merge: impl Fn(R, R) -> R,
+) -> R {
     let mut total = R::default();
     let mut first = range.start + rank;
     while first < range.end {
@@ -165,8 +207,7 @@ pub unsafe fn strided<R: Copy + Default, const IN_FLIGHT: usize>(
         for i in 0..IN_FLIGHT {
             let index = first + i as u32 * stride;
             if index < range.end {
-                // SAFETY: `index` is in `range`.
-                loaded[i] = unsafe { values.read(index) };
+                loaded[i] = term(index);
             }
         }
         total = merge(total, loaded.into_iter().fold(R::default(), &merge));

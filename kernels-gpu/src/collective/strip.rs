@@ -1,9 +1,16 @@
-//! A thread's share of a run of elements that may start and end anywhere.
+//! A *strip*: one thread's share of a run of elements that may start and end anywhere.
 //!
-//! Packs are 16 bytes and lie at multiples of `N` elements from the tensor's start, whatever the
-//! run does, so ragged rows still get wide accesses. A thread holds its whole packs in registers.
-//! The *loose* ones, which the run's ends cut or which are unaligned, it reads each time it needs
-//! them. Cut packs always come before whole ones, so sums do not depend on the address.
+//! The run is cut into 16-byte packs, which the threads take in turn. With three threads:
+//!
+//! ```text
+//! packs    | ..xx | xxxx | xxxx | xxxx | xxxx | xxxx | xxx. |      x: an element of the run
+//! thread      0      1      2      0      1      2      0
+//!           loose   held   held   held   held   held  loose
+//! ```
+//!
+//! A thread keeps its whole, aligned packs in registers: those are *held*. The *loose* ones, which
+//! are cut or unaligned, it reads an element at a time whenever it needs them. It always visits cut
+//! packs before whole ones, so the order of a sum does not depend on the tensor's address.
 
 use core::ops::Range;
 
@@ -13,11 +20,11 @@ use crate::device::opaque;
 /// How much of a thread's packs lies in the run.
 #[derive(Clone, Copy)]
 pub struct Ends {
-    /// The lanes of the first pack that come before the run.
+    /// The elements of the first pack that come before the run.
     pub head: u32,
     /// The packs that end inside it.
     pub whole_packs: u32,
-    /// The lanes of the next pack that are inside it.
+    /// The elements of the next pack that are inside it.
     pub tail: u32,
 }
 
@@ -28,16 +35,16 @@ pub struct Strip<const N: usize, const PACKS: usize> {
     step: u64,
     /// A bit for each pack that is whole and aligned.
     held: u32,
-    /// All that loose packs need, in one register. There is a bit for each that is cut, and
-    /// `PACKS` higher for each that is whole but unaligned. From [`Self::ENDS`] are [`Ends`]' fields,
-    /// in four bits each. Where it is `None`, the code for loose packs is not compiled.
+    /// All that describes the loose packs, in one register. From the lowest bit up: a bit for each
+    /// pack that is cut, a bit for each that is whole but unaligned, and then from bit [`Self::ENDS`]
+    /// the fields of [`Ends`], in four bits each. With `None`, no code for loose packs is compiled.
     loose: Option<u32>,
 }
 
 impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
     const ENDS: u32 = 2 * PACKS as u32;
 
-    /// The packs from element `first` on. It and `step` are multiples of `N`.
+    /// The packs from element `first` on. If they are `aligned`, it and `step` are multiples of `N`.
     #[inline(always)]
     pub fn new(first: u64, step: u64, ends: Ends, aligned: bool) -> Self {
         const { assert!(N <= 8 && PACKS <= 10) };
@@ -55,18 +62,17 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
         }
     }
 
-    /// Thread `rank`'s share of the `len` elements from `start`, which `threads` threads take
-    /// turns along.
+    /// Thread `rank`'s share of a run that `threads` threads take in turn. `run` counts from element
+    /// `first`, and starts within the pack there.
     #[inline(always)]
-    pub fn along(start: u64, len: u32, rank: u32, threads: Divisor, aligned: bool) -> Self {
-        let phase = if len == 0 { 0 } else { start as u32 % N as u32 };
-        let (turns, last_rank) = threads.divide((phase + len) / N as u32);
+    pub fn along(first: u64, run: Range<u32>, rank: u32, threads: Divisor, aligned: bool) -> Self {
+        let (turns, last_rank) = threads.divide(run.end / N as u32);
         let ends = Ends {
-            head: if rank == 0 { phase } else { 0 },
+            head: if rank == 0 { run.start } else { 0 },
             whole_packs: turns + u32::from(rank < last_rank),
-            tail: if rank == last_rank { (phase + len) % N as u32 } else { 0 },
+            tail: if rank == last_rank { run.end % N as u32 } else { 0 },
         };
-        let first = start - u64::from(phase) + u64::from(rank * N as u32);
+        let first = first + u64::from(rank * N as u32);
         Self::new(first, u64::from(threads.value * N as u32), ends, aligned)
     }
 
@@ -80,8 +86,8 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
         Self { first: start + u64::from(offset), step: step.into(), held, loose: None }
     }
 
-    /// The same strip, but not to the optimiser, which would otherwise keep every pack's address
-    /// and each of the ends.
+    /// The same strip, with its origin hidden from the compiler. That then works out each pack's
+    /// address again, instead of keeping them all in registers since their last use.
     #[inline(always)]
     #[allow(clippy::map_identity, reason = "only the emulator's `opaque` is the identity")]
     pub fn afresh(self) -> Self {
@@ -106,7 +112,7 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
         }
     }
 
-    /// Calls `visit` with the number, first element and lanes of each loose pack.
+    /// Calls `visit` with the number, first element and elements of each loose pack.
     #[inline(always)]
     pub fn for_loose(&self, mut visit: impl FnMut(u32, u64, Range<u32>)) {
         let Some(loose) = self.loose else { return };
@@ -115,12 +121,12 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
             let pack = left.trailing_zeros() % PACKS as u32;
             let [head, tail_pack, tail] =
                 [0, 4, 8].map(|shift| loose >> (Self::ENDS + shift) & 0xf);
-            let lanes = (if pack == 0 { head } else { 0 })..(if pack == tail_pack {
+            let elements = (if pack == 0 { head } else { 0 })..(if pack == tail_pack {
                 tail
             } else {
                 N as u32
             });
-            visit(pack, self.first + u64::from(pack) * self.step, lanes);
+            visit(pack, self.first + u64::from(pack) * self.step, elements);
             left &= left - 1;
         }
     }

@@ -1,134 +1,181 @@
-//! Softmax cross-entropy: a team of threads for each row, and then one block for the mean.
+//! Softmax cross-entropy: the row engine finds each row's loss and gradient, and one block adds up
+//! the losses.
+
+use core::array::from_fn;
+use core::marker::PhantomData;
 
 use super::tuning::WIDE_BLOCK;
-use crate::abi::{CrossEntropyArgs, LOGITS_IN_FLIGHT, MeanLossArgs, Operand};
+use crate::abi::{CrossEntropyArgs, TotalLossArgs};
+use crate::collective::held::{Operands, Place, Values};
 use crate::collective::pack::Pack;
 use crate::collective::reduce;
-use crate::device::{WARP_SIZE, thread};
-use crate::rules::cross_entropy::{Row, weight};
+use crate::collective::rows::{Packing, Row, RowRule, Team, reduce_and_map};
+use crate::device::{opaque, thread};
+use crate::rules::cross_entropy::{RowGradient, RowSummary, soft_cap};
+use crate::rules::softmax::{OnlineSum, weight};
 use crate::rules::{Real, Stored};
 
-/// One thread's part of a row: every `team`-th logit from `rank`.
-struct Share {
-    logits: Operand,
-    row_start: u64,
-    /// 0 for a row beyond the batch.
-    classes: u32,
-    rank: u32,
-    team: u32,
-}
-
-impl Share {
-    /// Starts reading a logit. A class beyond the row gives zero.
-    ///
-    /// # Safety
-    /// The row's logits are live, and nothing is writing them.
-    #[inline(always)]
-    unsafe fn load<R: Real>(&self, class: u32) -> Pack<1> {
-        if class >= self.classes {
-            return Pack::ZERO;
-        }
-        // SAFETY: the caller's conditions, the class is in the row, and one element is aligned.
-        unsafe { Pack::load::<R>(self.logits, self.row_start + u64::from(class)) }
-    }
-
-    /// Calls `visit` with each of the thread's classes and its logit.
-    ///
-    /// # Safety
-    /// As for [`Self::load`].
-    #[inline(always)]
-    unsafe fn for_each<R: Real>(&self, mut visit: impl FnMut(u32, R)) {
-        let mut first = self.rank;
-        while first < self.classes {
-            let class = |i: usize| first + i as u32 * self.team;
-            // SAFETY: the caller's conditions.
-            let packs: [_; LOGITS_IN_FLIGHT] =
-                core::array::from_fn(|i| unsafe { self.load::<R>(class(i)) });
-            for i in 0..LOGITS_IN_FLIGHT {
-                if class(i) < self.classes {
-                    visit(class(i), packs[i].decode(self.logits.format())[0]);
-                }
-            }
-            first = class(LOGITS_IN_FLIGHT);
-        }
-    }
-
-    /// Merges `value` over the team.
-    ///
-    /// # Safety
-    /// Every thread of the block makes this call, and a team of more than a warp is the block.
-    #[inline(always)]
-    unsafe fn reduce<R: Real>(&self, value: R, merge: impl Fn(R, R) -> R) -> R {
-        // SAFETY: the caller's conditions. All threads take one branch, and the barrier lets the
-        // last reduction finish with shared memory.
-        unsafe {
-            if self.team <= WARP_SIZE {
-                return reduce::lanes(value, self.team, merge);
-            }
-            thread::sync_threads();
-            reduce::block([value], self.team, |_, a, b| merge(a, b))[0]
-        }
-    }
-}
-
-/// Reads each row three times: for its largest logit, for its sum and for its gradient.
+/// Each row's loss and gradient. `CAPPED` says whether the logits have a soft cap.
 #[inline(always)]
-pub unsafe fn rows<S: Stored>(args: &CrossEntropyArgs) {
-    let (team, thread) = (args.team(), thread::thread_idx_x());
-    let teams_before = |threads: u32| threads >> team.trailing_zeros();
-    let index = thread::block_idx_x() * teams_before(thread::block_dim_x()) + teams_before(thread);
-    let share = Share {
-        logits: args.logits.known_as(S::STORED_AS),
-        row_start: u64::from(index) * u64::from(args.classes),
-        classes: if index < args.batch { args.classes } else { 0 },
-        rank: thread & (team - 1),
-        team,
-    };
-    let larger = |a: S::Real, b| if b > a { b } else { a };
-
-    // SAFETY: the contract. Every thread reaches both reductions, and a row beyond the batch
-    // touches no memory. Each class and each row's loss is written by one thread.
+pub unsafe fn rows<S: Stored, const N: usize, const PACKS: usize, const CAPPED: bool>(
+    args: &CrossEntropyArgs,
+) {
+    let mut team = Team::of_thread(args.rows.geometry.team);
+    let packing = Packing::FromTensor { aligned: args.aligned };
+    let row = Row::new(&args.rows, &team, thread::block_idx_x().into(), packing);
+    let tensors = Operands::<1> { inputs: [args.logits; 2], output: args.grad };
+    // SAFETY: the contract, and every thread makes the call. The padding after a row is its team's.
     unsafe {
-        // A negative label becomes a large one.
-        let label = if index < args.batch { args.labels.read(index) as u32 } else { 0 };
-        let [labelled] = share.load::<S::Real>(label).decode(S::STORED_AS);
-        let labelled = if label < args.classes { labelled } else { Real::from_f32(f32::NAN) };
+        let label = row.index.map_or(0, |index| args.labels.values.read(index as u32));
+        let rule = Loss::<S, CAPPED> { args, row: &row, label, stored: PhantomData };
+        reduce_and_map::<S, N, PACKS>(&tensors, &row, &mut team, &rule);
 
-        let mut largest = Real::from_f32(f32::NEG_INFINITY);
-        share.for_each(|_, logit| largest = larger(largest, logit));
-        let largest = share.reduce(largest, larger);
-
-        let mut rest = S::Real::ZERO;
-        share.for_each(|class, logit| {
-            rest = rest + if class == label { Real::ZERO } else { weight(logit, largest) };
-        });
-        let row = Row { largest, labelled, rest: share.reduce(rest, |a, b| a + b) };
-
-        if index < args.batch && share.rank == 0 {
-            args.row_losses.cast().write(index, row.loss());
-        }
-        if args.grad.is_present() {
-            let scale = args.loss_scale.get::<S::Real>() / Real::from_f64(args.batch.into());
-            let (grad, factor) = (args.grad.known_as(S::STORED_AS), row.factor(scale));
-            share.for_each(|class, logit| {
-                let value = row.gradient(factor, logit, class == label);
-                Pack::store(grad, share.row_start + u64::from(class), [value]);
-            });
+        let (grad, mut column) =
+            (args.grad.known_as(S::STORED_AS), args.rows.geometry.len + team.rank);
+        while u64::from(opaque(column)) < args.rows.pitch && row.index.is_some() {
+            Pack::store(grad, row.start + u64::from(column), [S::Real::ZERO]);
+            column += team.size.value;
         }
     }
 }
 
-/// Averages the rows' losses.
+struct Loss<'a, S, const CAPPED: bool> {
+    args: &'a CrossEntropyArgs,
+    row: &'a Row,
+    label: i32,
+    stored: PhantomData<S>,
+}
+
+/// A thread's part of a [`RowSummary`].
+struct Sums<R> {
+    rest: OnlineSum<R>,
+    /// 0 in all threads but the one that has the label's class.
+    labelled: R,
+    total: R,
+}
+
+impl<S: Stored, const CAPPED: bool> Loss<'_, S, CAPPED> {
+    /// `z` and `∂z/∂x`.
+    #[inline(always)]
+    fn cap(&self, logit: S::Real) -> (S::Real, S::Real) {
+        let cap = S::Real::from_f32(self.args.settings.cap);
+        if CAPPED { soft_cap(logit, cap, S::Real::ONE / cap) } else { (logit, S::Real::ONE) }
+    }
+
+    /// Which element of the pack has the label's class. Mostly none has, and this is beyond them.
+    #[inline(always)]
+    fn label_in<const N: usize>(&self, place: &Place<N>) -> u32 {
+        (self.label as u32).wrapping_sub(self.row.column_of(place))
+    }
+
+    #[inline(always)]
+    fn is_ignored(&self) -> bool {
+        i64::from(self.label) == self.args.labels.ignored
+    }
+}
+
+impl<R: Real, S: Stored<Real = R>, const N: usize, const CAPPED: bool> RowRule<R, N>
+    for Loss<'_, S, CAPPED>
+{
+    type Sums = Sums<R>;
+    type Extra = ();
+    /// `max z`, and the gradient.
+    type Factors = (R, RowGradient<R>);
+
+    #[inline(always)]
+    fn start(&self) -> Sums<R> {
+        Sums { rest: OnlineSum::empty(), labelled: R::ZERO, total: R::ZERO }
+    }
+
+    #[inline(always)]
+    unsafe fn load_extra(&self) {}
+
+    #[inline(always)]
+    unsafe fn absorb(&self, sums: &mut Sums<R>, place: &Place<N>, [logits, _]: Values<R, N>) {
+        let (label, mut z) = (self.label_in(place), logits);
+        for i in 0..N {
+            z[i] = self.cap(z[i]).0;
+            sums.total = sums.total + z[i];
+            sums.labelled = if i as u32 == label { z[i] } else { sums.labelled };
+            z[i] = if place.has(i) { z[i] } else { R::from_f32(f32::NEG_INFINITY) };
+        }
+        sums.rest = sums.rest.absorb::<S, N>(z, |i| i as u32 != label);
+    }
+
+    #[inline(always)]
+    unsafe fn settle(&self, team: &mut Team, sums: Sums<R>, (): ()) -> Self::Factors {
+        let (args, classes) = (self.args, self.args.rows.geometry.len);
+        // SAFETY: the contract, and the trait's conditions. One thread writes the row's loss.
+        unsafe {
+            let scale = args.loss_scale.get::<R>() / args.divisor.get();
+            let largest = team.max(sums.rest.largest);
+            let [rest, labelled, total] =
+                team.sum([sums.rest.sum_under::<S>(largest), sums.labelled, sums.total]);
+            // As a `u32`, a negative label is too large as well.
+            let labelled =
+                if (self.label as u32) < classes { labelled } else { R::from_f32(f32::NAN) };
+            let classes = R::from_f64(classes.into());
+            let summary = RowSummary { largest, labelled, rest, total, classes };
+            let (loss, gradient) = summary.loss_and_gradient(&args.settings, scale);
+            if let Some(index) = self.row.index_for_leader(team) {
+                let loss = if self.is_ignored() { R::ZERO } else { loss };
+                args.row_losses.cast().write(index as u32, loss);
+            }
+            (largest, gradient)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn results(
+        &self,
+        &(largest, gradient): &Self::Factors,
+        place: &Place<N>,
+        [logits, _]: Values<R, N>,
+    ) -> [R; N] {
+        // An ignored row may hold NaN, so its zeros are written rather than multiplied in.
+        if self.is_ignored() {
+            return [R::ZERO; N];
+        }
+        let label = self.label_in(place);
+        from_fn(|i| {
+            let (z, slope) = self.cap(logits[i]);
+            gradient.of_class(weight::<S>(z, largest), i as u32 == label) * slope
+        })
+    }
+}
+
+/// The loads that each thread starts at once. A lone block's time is mostly its waits for them.
+const IN_FLIGHT: usize = 16;
+
+/// Adds up the rows' losses.
 #[inline(always)]
-pub unsafe fn mean<R: Real>(args: &MeanLossArgs) {
+pub unsafe fn total<R: Real>(args: &TotalLossArgs) {
     let (thread, threads, add) = (thread::thread_idx_x(), WIDE_BLOCK.threads, |a, b| a + b);
     // SAFETY: the contract. Every thread reaches the reduction, and one writes.
     unsafe {
-        let own =
-            reduce::strided::<R, 8>(args.row_losses.cast(), 0..args.batch, thread, threads, add);
+        let losses = args.row_losses.cast();
+        let own = reduce::strided::<R, IN_FLIGHT>(losses, 0..args.rows, thread, threads, add);
         let [sum] = reduce::block([own], threads, |_, a, b| add(a, b));
         if thread == 0 {
-            args.loss.cast().write(0, sum / R::from_f64(args.batch.max(1).into()));
+            args.loss.cast().write(0, sum / args.divisor.get());
+        }
+    }
+}
+
+/// Finds the divisor of a mean, on the device so that the host need not wait for the labels.
+#[cfg(feature = "layers")]
+#[inline(always)]
+pub unsafe fn count_labels(args: &crate::abi::CountLabelsArgs) {
+    let (thread, threads, add) = (thread::thread_idx_x(), WIDE_BLOCK.threads, |a, b| a + b);
+    // SAFETY: the contract, and `row` is in range. Every thread reaches the reduction, and one writes.
+    unsafe {
+        let counts =
+            |row| f32::from(i64::from(args.labels.values.read(row)) != args.labels.ignored);
+        let own =
+            reduce::strided_terms::<f32, IN_FLIGHT>(counts, 0..args.rows, thread, threads, add);
+        let [count] = reduce::block([own], threads, |_, a, b| add(a, b));
+        if thread == 0 {
+            args.divisor.write(0, count.max(1.0));
         }
     }
 }

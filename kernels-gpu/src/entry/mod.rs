@@ -14,10 +14,14 @@ pub mod lamb;
 pub mod linear;
 pub mod mlp;
 pub mod norm;
+#[cfg(feature = "layers")]
+pub mod normalization;
 pub mod prepare;
 pub mod ranks;
 #[cfg(feature = "layers")]
 pub mod rotary;
+#[cfg(feature = "layers")]
+pub mod softmax;
 pub mod tuning;
 pub mod update;
 pub mod weight_norm;

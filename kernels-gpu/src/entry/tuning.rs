@@ -1,9 +1,6 @@
 //! How much work each kind of kernel gives a block, and why.
 
-use super::weight_norm::shared_bytes;
-use crate::abi::{
-    MAX_DEEP_ROW_THREADS, MAX_PARTIALS_PER_CHUNK, ROW_PACKS, TILE_THREADS, max_row_threads,
-};
+use crate::abi::MAX_PARTIALS_PER_CHUNK;
 use crate::collective::chunk::Tiling;
 use crate::collective::reduce::SHARED_BYTES;
 use crate::kernel::Bounds;
@@ -59,8 +56,6 @@ const _: () = {
 
 /// For combining partial results, which one block does alone.
 pub const WIDE_BLOCK: Bounds = plain(crate::abi::CombineArgs::THREADS);
-/// For the cross-entropy's rows, whose launch chooses a block of up to this size.
-pub const LOSS_ROWS: Bounds = plain(crate::abi::MAX_LOSS_TEAM);
 /// For a thread a tensor.
 pub const PER_TENSOR: Bounds = plain(64);
 /// For scalar work.
@@ -68,36 +63,4 @@ pub const ONE_WARP: Bounds = plain(32);
 
 const fn plain(threads: u32) -> Bounds {
     Bounds::new(threads, 1, SHARED_BYTES)
-}
-
-/// Weight norm with a team for each row.
-pub const fn rows(lanes: usize, backward: bool) -> Bounds {
-    let threads = max_row_threads(lanes, backward);
-    Bounds { min_blocks: 1536 / threads, ..plain(threads) }
-}
-
-/// The same, with more of the row in each thread.
-pub const DEEP_ROWS: Bounds = plain(MAX_DEEP_ROW_THREADS);
-
-/// Weight norm of short rows, whose threads post every element. With rows of one element a block
-/// has few bytes in flight, so it needs as many neighbours as shared memory allows.
-pub const fn short_rows<R>(lanes: usize, backward: bool) -> Bounds {
-    let min_blocks = if size_of::<R>() == 8 {
-        3
-    } else if backward {
-        4
-    } else {
-        5
-    };
-    Bounds {
-        min_blocks,
-        shared_bytes: shared_bytes::<R>(lanes * ROW_PACKS, backward),
-        ..plain(TILE_THREADS)
-    }
-}
-
-/// Weight norm of tiles, whose threads post a sum for each lane.
-pub const fn tiles<R>(lanes: usize, backward: bool) -> Bounds {
-    let min_blocks = if size_of::<R>() == 8 { 2 } else { 3 };
-    Bounds { min_blocks, shared_bytes: shared_bytes::<R>(lanes, backward), ..plain(TILE_THREADS) }
 }

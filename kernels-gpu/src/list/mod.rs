@@ -21,6 +21,8 @@ mod element_wise_layers;
 mod layers;
 mod matrices;
 mod optimizers;
+#[cfg(feature = "layers")]
+mod row_layers;
 mod tensor_lists;
 mod weight_norms;
 
@@ -33,6 +35,8 @@ families! {
     layers;
     matrices;
     optimizers;
+    #[cfg(feature = "layers")]
+    row_layers;
     tensor_lists;
     weight_norms;
 }

@@ -1,7 +1,7 @@
 //! Weight norm's kernels.
 
 use crate::abi::*;
-use crate::entry::{tuning::*, weight_norm};
+use crate::entry::weight_norm::{self, tuning::*};
 use crate::kernel::kernels;
 use crate::rules::{Bf16, F16};
 
@@ -10,7 +10,7 @@ kernels! {
     rows_f32 {
         forward(RowArgs) = weight_norm::rows::<f32, 4, ROW_PACKS, false>, rows(4, false);
         backward(RowArgs) = weight_norm::rows::<f32, 4, ROW_PACKS, true>, rows(4, true);
-        deep_backward(RowArgs) = weight_norm::rows::<f32, 4, DEEP_ROW_PACKS, true>, DEEP_ROWS;
+        deep_backward(RowArgs) = weight_norm::rows::<f32, 4, { DEEP_ROW_LIMITS.packs }, true>, DEEP_ROWS;
     }
     /// Weight norm of rows of `f64`.
     rows_f64 {

@@ -1,51 +1,98 @@
-//! Softmax cross-entropy, for one row of logits `z` whose label is `y`.
+//! Softmax cross-entropy, for one row of `V` logits `x` whose label is `t`.
+//!
+//! With label smoothing `e`, a z-loss of weight `ζ` (arXiv:2204.02311) and a soft cap `C`
+//! (arXiv:2408.00118):
 //!
 //! ```text
-//! eⱼ = exp(zⱼ − max z)       r = Σ eⱼ over j ≠ y       s = r + e_y
-//! loss = (max z − z_y) + ln s
-//! ∂loss/∂zⱼ = eⱼ/s           ∂loss/∂z_y = −r/s
+//! zⱼ = C·tanh(xⱼ/C), or xⱼ without a cap
+//! wⱼ = exp(zⱼ − max z)      r = Σ wⱼ over j ≠ t      s = r + w_t      L = max z + ln s
+//!
+//! loss      = (max z − z_t) + ln s + e·(z_t − mean z) + ζ·L²
+//! ∂loss/∂zⱼ = wⱼ·(1 + 2ζL)/s − e/V               for j ≠ t
+//! ∂loss/∂z_t = (2ζL·w_t − r)/s + e − e/V
+//! ∂zⱼ/∂xⱼ   = 1 − (zⱼ/C)², or 1 without a cap
 //! ```
 //!
-//! Keeping `r` apart spares a confident row the cancellation in `e_y/s − 1` and in `ln s`.
+//! Keeping `r` apart spares a confident row the cancellation in `w_t/s − 1` and in `ln s`.
 
 use super::Real;
-use super::special::{exp, ln};
+use super::special::{exp, ln, tanh};
 
-/// What a row's loss and gradient need to know of the whole row. A NaN spoils all of them.
+/// The loss's options. A smoothing or a z-loss of 0 turns that off.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct LossSettings {
+    /// `e`.
+    pub smoothing: f32,
+    /// `ζ`.
+    pub z_loss: f32,
+    /// `C`, which only the kernels for a cap read.
+    pub cap: f32,
+}
+
+/// `z` and `∂z/∂x`, given `C` and `1/C`.
+#[inline(always)]
+pub fn soft_cap<R: Real>(logit: R, cap: R, inverse_cap: R) -> (R, R) {
+    let ratio = tanh(logit * inverse_cap);
+    (cap * ratio, (-ratio).mul_add(ratio, R::ONE))
+}
+
+/// What a row's loss and gradient need to know about the whole row. A NaN spoils all of them.
 #[derive(Clone, Copy, Debug)]
-pub struct Row<R> {
+pub struct RowSummary<R> {
     /// `max z`.
     pub largest: R,
-    /// `z_y`.
+    /// `z_t`.
     pub labelled: R,
     /// `r`.
     pub rest: R,
+    /// `Σ z`.
+    pub total: R,
+    /// `V`.
+    pub classes: R,
 }
 
-/// `eⱼ`.
-#[inline(always)]
-pub fn weight<R: Real>(logit: R, largest: R) -> R {
-    exp(logit - largest)
+/// A row's gradient, times some scale.
+#[derive(Clone, Copy, Debug)]
+pub struct RowGradient<R> {
+    /// What multiplies `wⱼ`.
+    factor: R,
+    /// What smoothing takes from every class.
+    spread: R,
+    at_label: R,
 }
 
-impl<R: Real> Row<R> {
-    /// The row's loss.
+impl<R: Real> RowSummary<R> {
+    /// The row's loss, and its gradient times `scale`.
     #[inline(always)]
-    pub fn loss(self) -> R {
-        let sum_less_one = self.rest + (weight(self.labelled, self.largest) - R::ONE);
-        (self.largest - self.labelled) + ln_1p(sum_less_one)
+    pub fn loss_and_gradient(self, settings: &LossSettings, scale: R) -> (R, RowGradient<R>) {
+        let (smoothing, z_loss) = (R::from_f32(settings.smoothing), R::from_f32(settings.z_loss));
+        let labelled_weight = exp(self.labelled - self.largest);
+        let ln_sum = ln_1p(self.rest + (labelled_weight - R::ONE));
+        let mut loss = (self.largest - self.labelled) + ln_sum;
+        let (mut spread, mut z_slope) = (R::ZERO, R::ZERO);
+        // An option that is off must add nothing, even when a masked class makes its term infinite.
+        if smoothing != R::ZERO {
+            loss = loss + smoothing * (self.labelled - self.total / self.classes);
+            spread = scale * smoothing / self.classes;
+        }
+        if z_loss != R::ZERO {
+            let log_partition = self.largest + ln_sum;
+            loss = loss + z_loss * log_partition * log_partition;
+            z_slope = (z_loss + z_loss) * log_partition;
+        }
+        let normalizer = scale / (self.rest + labelled_weight);
+        let at_label =
+            normalizer * (z_slope * labelled_weight - self.rest) + (scale * smoothing - spread);
+        (loss, RowGradient { factor: normalizer * (R::ONE + z_slope), spread, at_label })
     }
+}
 
-    /// `scale/s`.
+impl<R: Real> RowGradient<R> {
+    /// `∂loss/∂zⱼ`, given `wⱼ`.
     #[inline(always)]
-    pub fn factor(self, scale: R) -> R {
-        scale / (self.rest + weight(self.labelled, self.largest))
-    }
-
-    /// One element of the gradient, given the [`factor`](Self::factor).
-    #[inline(always)]
-    pub fn gradient(self, factor: R, logit: R, is_label: bool) -> R {
-        factor * if is_label { -self.rest } else { weight(logit, self.largest) }
+    pub fn of_class(self, weight: R, is_label: bool) -> R {
+        if is_label { self.at_label } else { self.factor.mul_add(weight, -self.spread) }
     }
 }
 

@@ -13,11 +13,14 @@ pub mod lamb;
 pub mod lion;
 pub mod loss_scale;
 pub mod norm;
+#[cfg(feature = "layers")]
+pub mod normalization;
 pub mod novograd;
 pub mod random;
 mod real;
 pub mod rotary;
 pub mod sgd;
+pub mod softmax;
 pub mod special;
 pub mod state;
 pub mod weight_norm;

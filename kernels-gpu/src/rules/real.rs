@@ -31,6 +31,8 @@ pub trait Real:
     fn from_word(bits: u64) -> Self;
     fn to_word(self) -> u64;
     fn abs(self) -> Self;
+    /// The larger of the two, or the one that is not NaN.
+    fn max(self, other: Self) -> Self;
     fn sqrt(self) -> Self;
     /// `self·a + b`, rounded once.
     fn mul_add(self, a: Self, b: Self) -> Self;
@@ -72,6 +74,10 @@ macro_rules! real {
             #[inline(always)]
             fn abs(self) -> Self {
                 <$real>::abs(self)
+            }
+            #[inline(always)]
+            fn max(self, other: Self) -> Self {
+                <$real>::max(self, other)
             }
             #[inline(always)]
             fn sqrt(self) -> Self {

@@ -10,11 +10,11 @@
 //!
 //! `S` is the storage type, and `N` its elements in 16 bytes.
 
-mod board;
-mod layer;
 mod rows;
+mod slice_table;
+mod tensors;
 mod tiles;
+pub mod tuning;
 
-pub use board::shared_bytes;
 pub use rows::{rows, short_rows};
 pub use tiles::{split_tiles, whole_tiles};

@@ -1,10 +1,30 @@
-//! Columns, middle axes and long rows. See [`TileGeometry`] and [`TileJob`].
+//! Slices that are columns, lie along a middle axis, or are very long rows.
+//!
+//! The weight is seen as a matrix. A *tile* is a group of whole slices, side by side, and a block takes
+//! some of the tile's rows. Here each slice is two columns wide:
+//!
+//! ```text
+//!            tile 0           tile 1
+//! slice    0    1    2      3    4    5
+//!       +----+----+----+ +----+----+----+
+//!       |   block 0    | |   block 3    |    Each thread has one pack in each of several
+//!       +----+----+----+ +----+----+----+    rows, all in the same columns. So each of
+//!       |   block 1    | |   block 4    |    its `N` sums belongs to one slice.
+//!       +----+----+----+ +----+----+----+
+//!       |   block 2    | |   block 5    |
+//!       +----+----+----+ +----+----+----+
+//! ```
+//!
+//! A *whole* tile fits in one block, which reads it once. A *split* tile, as above, is visited twice:
+//! some blocks sum their parts, the last of them to finish adds up the parts, and later blocks of the
+//! same launch wait for those totals and write the results.
 
 use core::ops::Range;
 
-use super::board::Board;
-use super::layer::{Held, Layer};
+use super::slice_table::SliceTable;
+use super::tensors::LayerTensors;
 use crate::abi::{MAX_TILE_SLICES, Ptr, Role, TILE_THREADS, TileArgs, TileGeometry, TileJob};
+use crate::collective::held::{Held, StripTensors, Values};
 use crate::collective::reduce;
 use crate::collective::rendezvous::Rendezvous;
 use crate::collective::strip::{Ends, Strip};
@@ -13,19 +33,19 @@ use crate::device::{Reuse, global, thread};
 use crate::rules::weight_norm::Pass;
 use crate::rules::{Real, Stored};
 
-/// A block's part of a tile, as one thread sees it.
-struct Part<'a, S, const N: usize, const PACKS: usize, const BACKWARD: bool> {
-    layer: Layer<'a, S, N, BACKWARD>,
+/// The part of a tile that one block takes, as one of its threads sees it.
+struct TilePart<'a, S, const N: usize, const PACKS: usize, const BACKWARD: bool> {
+    layer: LayerTensors<'a, S, N, BACKWARD>,
     geometry: &'a TileGeometry,
     job: TileJob,
     /// The thread's first row among the part's.
     row: u32,
-    /// The part's column of its first lane: below 0 where a ragged row starts mid-pack.
+    /// The part's column of its first element: below 0 where a ragged row starts mid-pack.
     first_column: i32,
 }
 
 impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const BACKWARD: bool>
-    Part<'a, S, N, PACKS, BACKWARD>
+    TilePart<'a, S, N, PACKS, BACKWARD>
 {
     /// # Safety
     /// The contract holds for `args`, and `job` is this block's.
@@ -33,12 +53,20 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
     unsafe fn in_table(args: &'a TileArgs, job: TileJob) -> Self {
         // SAFETY: the contract gives each job's layer a geometry and tensors.
         unsafe {
-            Self::new(Layer::in_table(args, job.layer), args.work.geometries.borrow(job.layer), job)
+            Self::new(
+                LayerTensors::in_table(args, job.layer),
+                args.work.geometries.borrow(job.layer),
+                job,
+            )
         }
     }
 
     #[inline(always)]
-    fn new(layer: Layer<'a, S, N, BACKWARD>, geometry: &'a TileGeometry, job: TileJob) -> Self {
+    fn new(
+        layer: LayerTensors<'a, S, N, BACKWARD>,
+        geometry: &'a TileGeometry,
+        job: TileJob,
+    ) -> Self {
         let row = thread::thread_idx_x() >> geometry.row_threads_log2;
         let pack = thread::thread_idx_x() - (row << geometry.row_threads_log2);
         let phase =
@@ -63,11 +91,11 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
         }
     }
 
-    /// The lanes of each pack that lie in the part. The others belong to its neighbours.
+    /// The elements of each pack that lie in the part. The others belong to its neighbours.
     #[inline(always)]
-    fn own_lanes(&self) -> Range<u32> {
-        let lane_of = |column: i32| (column - self.first_column).clamp(0, N as i32) as u32;
-        lane_of(0)..lane_of(self.job.columns.into())
+    fn own_elements(&self) -> Range<u32> {
+        let element_of = |column: i32| (column - self.first_column).clamp(0, N as i32) as u32;
+        element_of(0)..element_of(self.job.columns.into())
     }
 
     /// The thread's packs among the rows from `top` on.
@@ -78,7 +106,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
         let first =
             (self.job.start + u64::from(row) * pitch).wrapping_add_signed(self.first_column.into());
         let mut ends = Ends { head: 0, whole_packs: 0, tail: 0 };
-        if row < self.job.rows && !self.own_lanes().is_empty() {
+        if row < self.job.rows && !self.own_elements().is_empty() {
             let rows_below = self.job.rows - 1 - row;
             let left = i32::from(self.job.last_row_len) - self.first_column;
             let is_cut = rows_below.trailing_zeros() >= height_log2 && left < N as i32;
@@ -89,24 +117,25 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
         Strip::new(first, pitch << height_log2, ends, self.layer.is_aligned())
     }
 
-    /// Adds up the lanes' sums, and gives each slice's to one thread.
+    /// Adds up the elements' sums, and gives each slice's to one thread.
     ///
     /// # Safety
-    /// Every thread makes this call, before any other use of the board's sums.
+    /// Every thread makes this call, before any other use of the table's sums.
     #[inline(always)]
     unsafe fn total(&self, sums: [R; N], take: impl FnMut(u32, R)) {
         let (width, first_column) = (self.geometry.width, self.first_column);
-        // SAFETY: the caller's conditions. The board has the block's `height × width` values, and
-        // each is one lane of one thread.
+        // SAFETY: the caller's conditions. The table has the block's `height × width` values, and
+        // each is one element of one thread.
         unsafe {
-            for lane in 0..N {
-                let column = (first_column + lane as i32) as u32;
+            for element in 0..N {
+                let column = (first_column + element as i32) as u32;
                 if column < width {
-                    let sum = if column < self.job.columns.into() { sums[lane] } else { R::ZERO };
-                    Board::<R, BACKWARD>::post_sum(self.row * width + column, sum);
+                    let sum =
+                        if column < self.job.columns.into() { sums[element] } else { R::ZERO };
+                    SliceTable::<R, BACKWARD>::post_sum(self.row * width + column, sum);
                 }
             }
-            Board::<R, BACKWARD>::total(&self.geometry.segments, self.job.slices.into(), take);
+            SliceTable::<R, BACKWARD>::total(&self.geometry.segments, self.job.slices.into(), take);
         }
     }
 
@@ -117,17 +146,20 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
     #[inline(always)]
     unsafe fn apply(&self, held: &Held<N, PACKS>, strip: &Strip<N, PACKS>) {
         let (segments, last_slice) = (self.geometry.segments, u32::from(self.job.slices) - 1);
-        // SAFETY: the caller's conditions. Blocks' own lanes do not overlap.
+        // SAFETY: the caller's conditions. Blocks' own elements do not overlap.
         unsafe {
             thread::sync_threads();
-            // Or every lane's column would be worked out at the start, and kept in registers.
+            // Without `opaque`, the compiler works out every element's column at the kernel's
+            // start, and keeps them all in registers.
             let first_column = opaque(self.first_column as u32) as i32;
-            let factors: [_; N] = core::array::from_fn(|lane| {
+            let factors: [_; N] = core::array::from_fn(|element| {
                 let (_, column) =
-                    segments.period.divide((first_column + lane as i32).max(0) as u32);
-                Board::<R, BACKWARD>::factors(segments.inner.divide(column).0.min(last_slice))
+                    segments.period.divide((first_column + element as i32).max(0) as u32);
+                SliceTable::<R, BACKWARD>::factors(segments.inner.divide(column).0.min(last_slice))
             });
-            self.layer.apply(held, strip, self.own_lanes(), |_, lane| factors[lane]);
+            self.layer.apply(held, strip, self.own_elements(), |_, [v, dw]| {
+                core::array::from_fn(|i| Pass::<BACKWARD>::apply(factors[i], v[i], dw[i]))
+            });
         }
     }
 
@@ -192,12 +224,14 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
             let strip = self.strip(0);
             let held = self.layer.load(&strip, Reuse::Never);
             let (slice, slices) = (thread::thread_idx_x(), u32::from(self.job.slices));
-            Board::post_inputs(&self.layer, slices.min(TILE_THREADS), |slice| self.in_layer(slice));
+            SliceTable::post_inputs(&self.layer, slices.min(TILE_THREADS), |slice| {
+                self.in_layer(slice)
+            });
             self.rendezvous(args).wait();
             if slice < slices {
                 let number = self.in_layer(slice);
                 let is_first = self.job.part == 0 && number == self.among_tiles(slice);
-                Board::settle(
+                SliceTable::settle(
                     &self.layer,
                     slice,
                     self.read_total(args, number),
@@ -214,15 +248,16 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
     /// The contract holds, and every thread of a summing block makes this call.
     #[inline(always)]
     unsafe fn sum(&self, args: &TileArgs) {
-        /// The tile's other blocks are waiting, and the registers that held data are free.
+        /// Many loads at once: other blocks are waiting for this sum, and the registers are free.
         const IN_FLIGHT: usize = 32;
         let reuse = if self.job.role == Role::Sum { Reuse::Soon } else { Reuse::Never };
         let (mut sums, mut top) = ([R::ZERO; N], 0);
         // SAFETY: the caller's conditions. A part has its own row of the scratch. The rendezvous
-        // orders those writes before the reads, and has barriers between the uses of the board.
+        // orders those writes before the reads, and has barriers between the uses of the table.
         unsafe {
             while top < self.job.rows {
-                self.layer.skim(&self.strip(top), reuse, into_lanes::<R, N, BACKWARD>(&mut sums));
+                let absorb = |values| add_each::<R, N, BACKWARD>(&mut sums, values);
+                self.layer.skim(&self.strip(top), reuse, absorb);
                 top += (PACKS as u32) << self.geometry.height_log2;
             }
             self.total(sums, |slice, sum| self.partials(args, self.job.part).write(slice, sum));
@@ -241,22 +276,29 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
                     threads,
                     |a, b| a + b,
                 );
-                Board::<R, BACKWARD>::post_sum(rank, share);
+                SliceTable::<R, BACKWARD>::post_sum(rank, share);
             }
-            Board::<R, BACKWARD>::total(final_segments, self.job.slices.into(), |slice, total| {
-                self.totals(args).at(self.among_tiles(slice) as usize).write(0, total);
-            });
+            SliceTable::<R, BACKWARD>::total(
+                final_segments,
+                self.job.slices.into(),
+                |slice, total| {
+                    self.totals(args).at(self.among_tiles(slice) as usize).write(0, total);
+                },
+            );
             self.rendezvous(args).open();
         }
     }
 }
 
-/// Adds each element to its lane's sum.
+/// Adds each element of a pack to a sum of its own, since each may belong to another slice.
 #[inline(always)]
-fn into_lanes<R: Real, const N: usize, const BACKWARD: bool>(
+fn add_each<R: Real, const N: usize, const BACKWARD: bool>(
     sums: &mut [R; N],
-) -> impl FnMut(u32, usize, R, R) {
-    |_, lane, v, dw| sums[lane] = Pass::<BACKWARD>::absorb(sums[lane], v, dw)
+    [v, dw]: Values<R, N>,
+) {
+    for i in 0..N {
+        sums[i] = Pass::<BACKWARD>::absorb(sums[i], v[i], dw[i]);
+    }
 }
 
 /// Tiles that fit in a block's registers.
@@ -267,15 +309,17 @@ pub unsafe fn whole_tiles<S: Stored, const N: usize, const PACKS: usize, const B
     let mut sums = [S::Real::ZERO; N];
     // SAFETY: the contract. Every thread makes every call, and `total` gives a slice to one.
     unsafe {
-        let part = Part::<S, N, PACKS, BACKWARD>::in_table(args, block_job(args));
-        let (strip, absorb) = (part.strip(0), into_lanes::<_, N, BACKWARD>(&mut sums));
-        // The bound spares the registers of further turns.
+        let part = TilePart::<S, N, PACKS, BACKWARD>::in_table(args, block_job(args));
+        let strip = part.strip(0);
+        // Stating the bound lets the compiler drop the registers for more slices than that.
         let slices = MAX_TILE_SLICES.min(part.job.slices.into());
         let post_inputs =
-            || Board::post_inputs(&part.layer, slices, |slice| part.among_tiles(slice));
-        let (held, ()) = part.layer.scan(&strip, Reuse::Never, post_inputs, absorb);
+            || SliceTable::post_inputs(&part.layer, slices, |slice| part.among_tiles(slice));
+        let (held, ()) = part.layer.scan(&strip, Reuse::Never, post_inputs, |_, values| {
+            add_each::<_, N, BACKWARD>(&mut sums, values)
+        });
         part.total(sums, |slice, total| {
-            Board::settle(&part.layer, slice, total, Some(part.among_tiles(slice)))
+            SliceTable::settle(&part.layer, slice, total, Some(part.among_tiles(slice)))
         });
         part.apply(&held, &strip);
     }
@@ -291,10 +335,10 @@ pub unsafe fn split_tiles<S: Stored, const N: usize, const PACKS: usize, const B
     unsafe {
         let job = block_job(args);
         if thread::block_idx_x() < first.blocks {
-            let layer = Layer::in_argument(args, &first.tensors);
-            Part::<S, N, PACKS, BACKWARD>::new(layer, &first.geometry, job).run_split(args);
+            let layer = LayerTensors::in_argument(args, &first.tensors);
+            TilePart::<S, N, PACKS, BACKWARD>::new(layer, &first.geometry, job).run_split(args);
         } else {
-            Part::<S, N, PACKS, BACKWARD>::in_table(args, job).run_split(args);
+            TilePart::<S, N, PACKS, BACKWARD>::in_table(args, job).run_split(args);
         }
     }
 }
@@ -303,7 +347,8 @@ pub unsafe fn split_tiles<S: Stored, const N: usize, const PACKS: usize, const B
 /// The contract holds for `args`.
 #[inline(always)]
 unsafe fn block_job(args: &TileArgs) -> TileJob {
-    /// More blocks than run at once, so that theirs is cached when they start.
+    /// How far ahead to prefetch. It is more blocks than run at once, so that a block finds its job
+    /// in the cache when it starts.
     const AHEAD: usize = 1024;
     let block = thread::block_idx_x();
     if thread::thread_idx_x() == 0 {

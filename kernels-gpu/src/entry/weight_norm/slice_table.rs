@@ -1,8 +1,11 @@
-//! Shared memory, where a block turns its threads' sums into each slice's factors.
+//! A table in shared memory, for a block whose threads each touch several slices.
+//!
+//! The threads *post* their partial sums to it. It adds them up by slice, and then holds each slice's
+//! factors for the threads to look up.
 
 use core::marker::PhantomData;
 
-use super::layer::Layer;
+use super::tensors::LayerTensors;
 use crate::abi::{MAX_SHORT_ROWS, Segments, TILE_THREADS};
 use crate::collective::pack::Pack;
 use crate::collective::reduce::{self, load_shared, store_shared};
@@ -17,7 +20,8 @@ const fn padded(index: u32) -> u32 {
     index + index / WARP_SIZE
 }
 
-/// Where each area starts, in values. The two of factors first hold the gains and saved norms.
+/// Where each area starts, counted in values. Until a slice is settled, its places for the two
+/// factors hold its gain and its saved norm.
 const SCALES: u32 = reduce::SHARED_BYTES / 4;
 const PROJECTIONS: u32 = SCALES + padded(MAX_SHORT_ROWS);
 
@@ -30,10 +34,10 @@ pub const fn shared_bytes<R>(sums: usize, backward: bool) -> u32 {
     (sums_start(backward) + padded(TILE_THREADS * sums as u32)) * size_of::<R>() as u32
 }
 
-/// The board of one block. Every method needs the launch to have [`shared_bytes`].
-pub struct Board<R, const BACKWARD: bool>(PhantomData<R>);
+/// The table of one block. Every method needs the launch to have [`shared_bytes`].
+pub struct SliceTable<R, const BACKWARD: bool>(PhantomData<R>);
 
-impl<R: Real, const BACKWARD: bool> Board<R, BACKWARD> {
+impl<R: Real, const BACKWARD: bool> SliceTable<R, BACKWARD> {
     /// Posts the gains and saved norms of the block's `count` slices, given each one's number in
     /// the layer.
     ///
@@ -41,7 +45,7 @@ impl<R: Real, const BACKWARD: bool> Board<R, BACKWARD> {
     /// The contract holds, the layer has those slices, and no thread has used the factors yet.
     #[inline(always)]
     pub unsafe fn post_inputs<S: Stored<Real = R>, const N: usize>(
-        layer: &Layer<S, N, BACKWARD>,
+        layer: &LayerTensors<S, N, BACKWARD>,
         count: u32,
         in_layer: impl Fn(u32) -> u64,
     ) {
@@ -55,7 +59,8 @@ impl<R: Real, const BACKWARD: bool> Board<R, BACKWARD> {
         }
         for turn in 0..SLICES_PER_THREAD {
             if slice_of(turn) < count {
-                let [scale, projection] = Layer::<S, N, BACKWARD>::decode_slice(inputs[turn]);
+                let [scale, projection] =
+                    LayerTensors::<S, N, BACKWARD>::decode_slice(inputs[turn]);
                 // SAFETY: the caller's conditions, and this thread alone has the slice.
                 unsafe { Self::set_factors(slice_of(turn), Factors { scale, projection }) };
             }
@@ -93,7 +98,7 @@ impl<R: Real, const BACKWARD: bool> Board<R, BACKWARD> {
                     sum = sum + load_shared(sums_start(BACKWARD) + padded(position));
                     value += team;
                 }
-                let total = reduce::team_sum(sum, team, slot);
+                let [total] = reduce::team([sum], (team, slot), 0, R::ZERO, |a, b| a + b);
                 if slice < count && rank == 0 {
                     take(slice, total);
                 }
@@ -102,14 +107,14 @@ impl<R: Real, const BACKWARD: bool> Board<R, BACKWARD> {
         }
     }
 
-    /// Replaces a slice's posted inputs with its factors. See [`Layer::settle`].
+    /// Replaces a slice's posted inputs with its factors. See [`LayerTensors::settle`].
     ///
     /// # Safety
     /// As for that. The inputs were posted by this thread or before a barrier, and no other thread
     /// uses the slice until the next.
     #[inline(always)]
     pub unsafe fn settle<S: Stored<Real = R>, const N: usize>(
-        layer: &Layer<S, N, BACKWARD>,
+        layer: &LayerTensors<S, N, BACKWARD>,
         slice: u32,
         total: R,
         publish: Option<u64>,
