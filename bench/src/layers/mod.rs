@@ -2,6 +2,7 @@
 
 mod element_wise;
 mod rig;
+mod rows;
 
 use anyhow::Result;
 
@@ -10,6 +11,9 @@ use crate::timer::Timer;
 
 pub fn run(timer: &mut Timer<'_>) -> Result<()> {
     let rig = &mut Rig::new(timer)?;
+    rows::cross_entropy(rig)?;
+    rows::norms(rig)?;
+    rows::softmax(rig)?;
     element_wise::rotary(rig)?;
     element_wise::gated(rig)?;
     element_wise::embedding(rig)

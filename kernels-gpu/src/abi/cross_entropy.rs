@@ -6,14 +6,15 @@
 use super::{Operand, Ptr, RowLimits, Rows, Scalar};
 use crate::rules::cross_entropy::LossSettings;
 
-/// A block of 1,024 threads holds 128 KiB of a row, which is 65,536 half-precision logits.
-pub const LOSS_LIMITS: RowLimits = RowLimits { packs: 8, max_threads: 1024, block_threads: 256 };
+/// A block of 768 threads holds 108 KiB of a row, which is 55,296 half-precision logits. More threads
+/// would leave each too few registers.
+pub const LOSS_LIMITS: RowLimits = RowLimits { packs: 9, max_threads: 768, block_threads: 256 };
 
 /// For `f32` and for a soft cap, whose polynomials need more of the registers.
-pub const WIDE_LOSS_LIMITS: RowLimits = RowLimits { packs: 4, ..LOSS_LIMITS };
+pub const WIDE_LOSS_LIMITS: RowLimits = RowLimits { packs: 5, ..LOSS_LIMITS };
 
-/// For `f64`, which needs twice the registers again.
-pub const F64_LOSS_LIMITS: RowLimits = RowLimits { max_threads: 512, ..WIDE_LOSS_LIMITS };
+/// For `f64`, which needs more again.
+pub const F64_LOSS_LIMITS: RowLimits = RowLimits { packs: 4, max_threads: 512, ..LOSS_LIMITS };
 
 /// The labels of a batch.
 #[derive(Clone, Copy, Debug)]

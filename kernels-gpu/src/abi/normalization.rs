@@ -7,7 +7,7 @@ use super::{ColumnPartials, Operand, Ptr, RowLimits, Rows};
 
 /// Five packs let 16 threads hold the common width of 576 half-precision elements.
 pub const NORM_FORWARD_LIMITS: RowLimits =
-    RowLimits { packs: 5, max_threads: 768, block_threads: 256 };
+    RowLimits { packs: 5, max_threads: 512, block_threads: 256 };
 
 /// For a type with `pack_len` elements in a pack. Shared memory holds two `f32` sums for each element
 /// that the block's registers hold, which makes 64 KiB.

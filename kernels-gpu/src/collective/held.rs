@@ -156,7 +156,7 @@ pub trait StripTensors<S: Stored, const N: usize> {
             self.for_loose(strip, &mut absorb);
             self.load(strip, reuse)
         };
-        let result = while_loading();
+        let (result, strip) = (while_loading(), strip.afresh());
         strip.for_held(|pack, index| absorb(&Place::held(pack, index), decode::<S, N>(held[pack])));
         (held, result)
     }

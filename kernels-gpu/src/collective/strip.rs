@@ -15,7 +15,7 @@
 use core::ops::Range;
 
 use crate::abi::Divisor;
-use crate::device::opaque;
+use crate::device::{afresh, opaque};
 
 /// How much of a thread's packs lies in the run.
 #[derive(Clone, Copy)]
@@ -91,8 +91,8 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
     #[inline(always)]
     #[allow(clippy::map_identity, reason = "only the emulator's `opaque` is the identity")]
     pub fn afresh(self) -> Self {
-        let first = u64::from(opaque(self.first as u32)) | (self.first >> 32 << 32);
-        Self { first, held: opaque(self.held), loose: self.loose.map(opaque), ..self }
+        let first = u64::from(afresh(self.first as u32)) | (self.first >> 32 << 32);
+        Self { first, held: afresh(self.held), loose: self.loose.map(opaque), ..self }
     }
 
     #[inline(always)]

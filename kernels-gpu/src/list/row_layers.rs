@@ -8,7 +8,9 @@ use crate::entry::{cross_entropy as loss, normalization as norm, softmax};
 use crate::kernel::{Bounds, kernels};
 use crate::rules::{Bf16, F16};
 
-const NORM_FORWARD: Bounds = rows::bounds(NORM_FORWARD_LIMITS, 1);
+const NORM_FORWARD: Bounds = rows::bounds(NORM_FORWARD_LIMITS, 2);
+/// For the forward passes that need more than 64 registers.
+const ROOMY_NORM_FORWARD: Bounds = rows::bounds(NORM_FORWARD_LIMITS, 1);
 const SOFTMAX: Bounds = rows::bounds(SOFTMAX_LIMITS, 1);
 const CAPPED_LOSS: Bounds = rows::bounds(WIDE_LOSS_LIMITS, 1);
 const CAPPED_PACKS: usize = WIDE_LOSS_LIMITS.packs;
@@ -19,45 +21,83 @@ const fn norm_backward(pack_len: usize, sums: usize) -> Bounds {
     column_sums::bounds(norm_backward_limits(pack_len), min_blocks, pack_len, sums)
 }
 
+/// With 128 registers, and both kinds of sum.
+const fn any_norm_backward(pack_len: usize) -> Bounds {
+    Bounds { min_blocks: pack_len as u32 / 4, ..norm_backward(pack_len, 2) }
+}
+
 kernels! {
-    /// Layer norm of `f32`.
+    /// Layer norm of whole rows of `f32`.
     layer_norm_f32 {
-        forward(NormForwardArgs) = norm::forward::<f32, 4, true, 1>, NORM_FORWARD;
-        add_forward(NormForwardArgs) = norm::forward::<f32, 4, true, 2>, NORM_FORWARD;
-        biased_backward(NormBackwardArgs) = norm::backward::<f32, 4, true, 2>, norm_backward(4, 2);
+        forward(NormForwardArgs) = norm::forward::<f32, 4, true, 1, true>, NORM_FORWARD;
+        add_forward(NormForwardArgs) = norm::forward::<f32, 4, true, 2, true>, ROOMY_NORM_FORWARD;
+        backward(NormBackwardArgs) = norm::backward::<f32, 4, true, 2, true>, norm_backward(4, 2);
     }
-    /// Layer norm of `f16`.
+    /// Layer norm of any rows of `f32`.
+    layer_norm_any_f32 {
+        forward(NormForwardArgs) = norm::forward::<f32, 4, true, 1, false>, ROOMY_NORM_FORWARD;
+        add_forward(NormForwardArgs) = norm::forward::<f32, 4, true, 2, false>, ROOMY_NORM_FORWARD;
+        backward(NormBackwardArgs) = norm::backward::<f32, 4, true, 2, false>, any_norm_backward(4);
+    }
+    /// Layer norm of whole rows of `f16`.
     layer_norm_f16 {
-        forward(NormForwardArgs) = norm::forward::<F16, 8, true, 1>, NORM_FORWARD;
-        add_forward(NormForwardArgs) = norm::forward::<F16, 8, true, 2>, NORM_FORWARD;
-        biased_backward(NormBackwardArgs) = norm::backward::<F16, 8, true, 2>, norm_backward(8, 2);
+        forward(NormForwardArgs) = norm::forward::<F16, 8, true, 1, true>, NORM_FORWARD;
+        add_forward(NormForwardArgs) = norm::forward::<F16, 8, true, 2, true>, ROOMY_NORM_FORWARD;
+        backward(NormBackwardArgs) = norm::backward::<F16, 8, true, 2, true>, norm_backward(8, 2);
     }
-    /// Layer norm of `bf16`.
+    /// Layer norm of any rows of `f16`.
+    layer_norm_any_f16 {
+        forward(NormForwardArgs) = norm::forward::<F16, 8, true, 1, false>, ROOMY_NORM_FORWARD;
+        add_forward(NormForwardArgs) = norm::forward::<F16, 8, true, 2, false>, ROOMY_NORM_FORWARD;
+        backward(NormBackwardArgs) = norm::backward::<F16, 8, true, 2, false>, any_norm_backward(8);
+    }
+    /// Layer norm of whole rows of `bf16`.
     layer_norm_bf16 {
-        forward(NormForwardArgs) = norm::forward::<Bf16, 8, true, 1>, NORM_FORWARD;
-        add_forward(NormForwardArgs) = norm::forward::<Bf16, 8, true, 2>, NORM_FORWARD;
-        biased_backward(NormBackwardArgs) = norm::backward::<Bf16, 8, true, 2>, norm_backward(8, 2);
+        forward(NormForwardArgs) = norm::forward::<Bf16, 8, true, 1, true>, NORM_FORWARD;
+        add_forward(NormForwardArgs) = norm::forward::<Bf16, 8, true, 2, true>, ROOMY_NORM_FORWARD;
+        backward(NormBackwardArgs) = norm::backward::<Bf16, 8, true, 2, true>, norm_backward(8, 2);
     }
-    /// RMS norm of `f32`.
+    /// Layer norm of any rows of `bf16`.
+    layer_norm_any_bf16 {
+        forward(NormForwardArgs) = norm::forward::<Bf16, 8, true, 1, false>, ROOMY_NORM_FORWARD;
+        add_forward(NormForwardArgs) = norm::forward::<Bf16, 8, true, 2, false>, ROOMY_NORM_FORWARD;
+        backward(NormBackwardArgs) = norm::backward::<Bf16, 8, true, 2, false>, any_norm_backward(8);
+    }
+    /// RMS norm of whole rows of `f32`.
     rms_norm_f32 {
-        forward(NormForwardArgs) = norm::forward::<f32, 4, false, 1>, NORM_FORWARD;
-        add_forward(NormForwardArgs) = norm::forward::<f32, 4, false, 2>, NORM_FORWARD;
-        backward(NormBackwardArgs) = norm::backward::<f32, 4, false, 1>, norm_backward(4, 1);
-        biased_backward(NormBackwardArgs) = norm::backward::<f32, 4, false, 2>, norm_backward(4, 2);
+        forward(NormForwardArgs) = norm::forward::<f32, 4, false, 1, true>, NORM_FORWARD;
+        add_forward(NormForwardArgs) = norm::forward::<f32, 4, false, 2, true>, ROOMY_NORM_FORWARD;
+        backward(NormBackwardArgs) = norm::backward::<f32, 4, false, 1, true>, norm_backward(4, 1);
     }
-    /// RMS norm of `f16`.
+    /// RMS norm of any rows of `f32`.
+    rms_norm_any_f32 {
+        forward(NormForwardArgs) = norm::forward::<f32, 4, false, 1, false>, ROOMY_NORM_FORWARD;
+        add_forward(NormForwardArgs) = norm::forward::<f32, 4, false, 2, false>, ROOMY_NORM_FORWARD;
+        backward(NormBackwardArgs) = norm::backward::<f32, 4, false, 2, false>, any_norm_backward(4);
+    }
+    /// RMS norm of whole rows of `f16`.
     rms_norm_f16 {
-        forward(NormForwardArgs) = norm::forward::<F16, 8, false, 1>, NORM_FORWARD;
-        add_forward(NormForwardArgs) = norm::forward::<F16, 8, false, 2>, NORM_FORWARD;
-        backward(NormBackwardArgs) = norm::backward::<F16, 8, false, 1>, norm_backward(8, 1);
-        biased_backward(NormBackwardArgs) = norm::backward::<F16, 8, false, 2>, norm_backward(8, 2);
+        forward(NormForwardArgs) = norm::forward::<F16, 8, false, 1, true>, NORM_FORWARD;
+        add_forward(NormForwardArgs) = norm::forward::<F16, 8, false, 2, true>, ROOMY_NORM_FORWARD;
+        backward(NormBackwardArgs) = norm::backward::<F16, 8, false, 1, true>, norm_backward(8, 1);
     }
-    /// RMS norm of `bf16`.
+    /// RMS norm of any rows of `f16`.
+    rms_norm_any_f16 {
+        forward(NormForwardArgs) = norm::forward::<F16, 8, false, 1, false>, ROOMY_NORM_FORWARD;
+        add_forward(NormForwardArgs) = norm::forward::<F16, 8, false, 2, false>, ROOMY_NORM_FORWARD;
+        backward(NormBackwardArgs) = norm::backward::<F16, 8, false, 2, false>, any_norm_backward(8);
+    }
+    /// RMS norm of whole rows of `bf16`.
     rms_norm_bf16 {
-        forward(NormForwardArgs) = norm::forward::<Bf16, 8, false, 1>, NORM_FORWARD;
-        add_forward(NormForwardArgs) = norm::forward::<Bf16, 8, false, 2>, NORM_FORWARD;
-        backward(NormBackwardArgs) = norm::backward::<Bf16, 8, false, 1>, norm_backward(8, 1);
-        biased_backward(NormBackwardArgs) = norm::backward::<Bf16, 8, false, 2>, norm_backward(8, 2);
+        forward(NormForwardArgs) = norm::forward::<Bf16, 8, false, 1, true>, NORM_FORWARD;
+        add_forward(NormForwardArgs) = norm::forward::<Bf16, 8, false, 2, true>, ROOMY_NORM_FORWARD;
+        backward(NormBackwardArgs) = norm::backward::<Bf16, 8, false, 1, true>, norm_backward(8, 1);
+    }
+    /// RMS norm of any rows of `bf16`.
+    rms_norm_any_bf16 {
+        forward(NormForwardArgs) = norm::forward::<Bf16, 8, false, 1, false>, ROOMY_NORM_FORWARD;
+        add_forward(NormForwardArgs) = norm::forward::<Bf16, 8, false, 2, false>, ROOMY_NORM_FORWARD;
+        backward(NormBackwardArgs) = norm::backward::<Bf16, 8, false, 2, false>, any_norm_backward(8);
     }
     /// The last step of a norm's `dw` and `db`.
     column_totals {

@@ -117,7 +117,8 @@ impl Normalization {
                 epsilon: self.checked_epsilon()?,
             })
         })?;
-        let kernels = Kernels::of(self.kind, args.x.format());
+        let kernels =
+            Kernels::of(self.kind, args.x.format(), args.aligned && args.rows.rounds == 1);
         let kernel = if args.residual.is_present() { kernels.add_forward } else { kernels.forward };
         // SAFETY: the tensors were checked, and the kernel is for their type.
         unsafe { rows::launch(stream, kernel, &args.rows, args) }
@@ -149,12 +150,16 @@ impl Normalization {
                 }
             };
 
-            let kernels = Kernels::of(self.kind, shape.format);
-            let kernel =
-                if totals[1].is_present() { kernels.biased_backward } else { kernels.backward };
             let rows = cover(shape, norm_backward_limits(shape.pack_len() as usize));
-            let partials = partials::lay_out(stream.device(), &kernel.entry, &rows, scratch);
             let aligned = are_aligned(shape, &[x, dy, dsum, dx, gain.weight]);
+            let [any, whole] =
+                [false, true].map(|whole| Kernels::of(self.kind, shape.format, whole));
+            let sums_all = self.kind == Kind::Layer || !totals[1].is_present();
+            let kernel =
+                if aligned && rows.rounds == 1 && sums_all { whole.backward } else { any.backward };
+            // The number of blocks decides the order of the sums, so it is the same for both kernels.
+            let partials =
+                partials::lay_out(stream.device(), &whole.backward.entry, &rows, scratch);
             let args =
                 NormBackwardArgs { rows, aligned, x, dy, dsum, dx, gain, statistics, partials };
             Ok((kernel, args, totals))

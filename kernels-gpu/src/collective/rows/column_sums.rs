@@ -4,12 +4,13 @@
 //! it adds to sums of its own, with no atomics. They wait in shared memory, since the row needs the
 //! registers. Each block then writes one row of partial sums, and [`totals`] adds those up.
 
+use super::row::Row;
 use super::team::Team;
 use crate::abi::{ColumnPartials, ColumnTotalsArgs, RowGeometry, RowLimits};
 use crate::collective::held::Place;
 use crate::collective::pack::Pack;
 use crate::collective::reduce;
-use crate::device::{Reuse, WARP_SIZE, global, opaque, shared, thread, warp};
+use crate::device::{Reuse, WARP_SIZE, afresh, global, opaque, shared, thread, warp};
 use crate::kernel::Bounds;
 
 /// Sums move in 16-byte vectors of this many.
@@ -55,10 +56,11 @@ impl<'a, const N: usize, const SUMS: usize> ColumnSums<'a, N, SUMS> {
         this
     }
 
-    /// Adds one pack's `terms`, which start at `column` and are this thread's.
+    /// Adds `term(which, element)` for each kind of sum, and each element of this thread's pack.
     #[inline(always)]
-    pub unsafe fn add(&self, place: &Place<N>, column: u32, terms: [[f32; N]; SUMS]) {
-        let plus = |old, which: usize, quad: usize| add(old, |i| terms[which][quad * QUAD + i]);
+    pub unsafe fn add(&self, row: &Row, place: &Place<N>, term: impl Fn(usize, usize) -> f32) {
+        let column = row.column_of(place);
+        let plus = |old, which: usize, quad: usize| add(old, |i| term(which, quad * QUAD + i));
         let each = |visit: &dyn Fn(usize, usize)| {
             for i in 0..SUMS * N / QUAD {
                 visit(i / (N / QUAD), i % (N / QUAD));
@@ -69,10 +71,11 @@ impl<'a, const N: usize, const SUMS: usize> ColumnSums<'a, N, SUMS> {
         }
         // SAFETY: the type's conditions, and only this thread has these sums until `finish`.
         unsafe {
-            if column < self.held_columns() {
+            if row.holds(column, self.held_columns()) {
+                let rank = afresh(thread::thread_idx_x());
                 each(&|which, quad| {
                     let own_quad = place.pack * (N / QUAD) as u32 + quad as u32;
-                    let offset = self.offset(which, own_quad, thread::thread_idx_x());
+                    let offset = self.offset(which, own_quad, rank);
                     shared::store_wide(offset, plus(shared::load_wide(offset), which, quad));
                 });
             } else {
@@ -126,7 +129,7 @@ impl<'a, const N: usize, const SUMS: usize> ColumnSums<'a, N, SUMS> {
     /// Where the block's partial sum of `column` goes.
     #[inline(always)]
     fn address(&self, which: usize, column: u32) -> u64 {
-        let index = thread::block_idx_x() * self.partials.pitch + column;
+        let index = afresh(thread::block_idx_x()) * self.partials.pitch + column;
         self.partials.matrix(which).map_or(0, |matrix| matrix.at(index as usize).address())
     }
 

@@ -4,7 +4,7 @@ use super::team::Team;
 use crate::abi::{RowGeometry, Rows};
 use crate::collective::held::Place;
 use crate::collective::strip::Strip;
-use crate::device::Reuse;
+use crate::device::{Reuse, afresh};
 
 /// Where the packs of a row start.
 #[derive(Clone, Copy)]
@@ -47,7 +47,7 @@ impl Row {
             index: exists.then_some(index),
             start: index * rows.pitch,
             len: if exists { len } else { 0 },
-            rounds: rows.rounds,
+            rounds: if matches!(packing, Packing::Whole) { 1 } else { rows.rounds },
             start_ahead: (rows_ahead != 0 && ahead < count).then(|| ahead * rows.pitch),
             reuse: if streaming { Reuse::Never } else { Reuse::Nearby },
             packing,
@@ -58,6 +58,13 @@ impl Row {
     #[inline(always)]
     pub fn index_for_leader(&self, team: &Team) -> Option<u64> {
         self.index.filter(|_| team.rank == 0)
+    }
+
+    /// Whether `column` is in the first round. For a whole row this is a constant.
+    #[cfg(feature = "layers")]
+    #[inline(always)]
+    pub(super) fn holds(&self, column: u32, round_len: u32) -> bool {
+        self.rounds == 1 || column < round_len
     }
 
     /// The column of a pack's first element. It wraps below 0 if the pack starts in the row before.
@@ -73,9 +80,11 @@ impl Row {
         team: &Team,
         round: u32,
     ) -> Strip<N, PACKS> {
+        // What follows from the rank must not be worked out before the rounds, and wait in registers.
+        let rank = afresh(team.rank);
         let (head, aligned) = match self.packing {
             Packing::Whole => {
-                return Strip::along_packs(self.start, self.len, team.rank, team.size.value);
+                return Strip::along_packs(self.start, self.len, rank, team.size.value);
             }
             Packing::FromTensor { aligned } if self.len != 0 => {
                 (self.start as u32 % N as u32, aligned)
@@ -86,12 +95,12 @@ impl Row {
         };
         let first = self.start - u64::from(head);
         if self.rounds == 1 {
-            return Strip::along(first, head..head + self.len, team.rank, team.size, aligned);
+            return Strip::along(first, head..head + self.len, rank, team.size, aligned);
         }
         let round_len = team.size.value * (N * PACKS) as u32;
         let before = round * round_len;
         let elements =
             head.saturating_sub(before)..(head + self.len).saturating_sub(before).min(round_len);
-        Strip::along(first + u64::from(before), elements, team.rank, team.size, aligned)
+        Strip::along(first + u64::from(before), elements, rank, team.size, aligned)
     }
 }

@@ -3,11 +3,11 @@
 use core::array::from_fn;
 use core::marker::PhantomData;
 
-use super::gain::gains;
+use super::columns::{gains, packing};
 use crate::abi::{NormBackwardArgs, norm_backward_limits};
 use crate::collective::held::{Operands, Place, StripTensors, Values};
 use crate::collective::rows::column_sums::ColumnSums;
-use crate::collective::rows::{Packing, Row, RowRule, Team, reduce_and_map};
+use crate::collective::rows::{Row, RowRule, Team, reduce_and_map};
 use crate::device::thread;
 use crate::rules::normalization::Statistics;
 use crate::rules::{Real, Stored};
@@ -22,6 +22,7 @@ pub unsafe fn backward<
     const N: usize,
     const CENTRED: bool,
     const SUMS: usize,
+    const WHOLE: bool,
 >(
     args: &NormBackwardArgs,
 ) {
@@ -33,8 +34,7 @@ pub unsafe fn backward<
     unsafe {
         let columns = ColumnSums::start(&args.partials, geometry, norm_backward_limits(N));
         while block * u64::from(geometry.rows_per_block) < geometry.rows {
-            let packing = Packing::FromRow { aligned: args.aligned };
-            let row = Row::new(&args.rows, &team, block, packing);
+            let row = Row::new(&args.rows, &team, block, packing::<WHOLE>(args.aligned));
             let index = row.index.unwrap_or(0) as usize;
             let [mean, rstd] = match CENTRED {
                 true => args.statistics.cast().at(index).read(0),
@@ -97,17 +97,15 @@ impl<S: Stored<Real = f32>, const N: usize, const CENTRED: bool, const SUMS: usi
         // Beyond the row's end `x̂` could overflow, and so spoil the sums although `dy` is 0 there.
         let normalized: [f32; N] =
             from_fn(|i| if place.has(i) { self.statistics.normalize(x[i]) } else { 0.0 });
-        let terms =
-            from_fn(|sum| from_fn(|i| if sum == 0 { dy[i] * normalized[i] } else { dy[i] }));
-        // SAFETY: the contract, and the pack is this thread's.
-        let gains = unsafe {
-            self.columns.add(place, self.row.column_of(place), terms);
-            gains::<S, N>(&self.args.gain, self.row, place)
-        };
+        // SAFETY: the contract gives the weight an element for each column.
+        let gains = unsafe { gains::<S, N>(&self.args.gain, self.row, place) };
         for i in 0..N {
             let q = dy[i] * gains[i];
             *sums = [sums[0] + q, Real::mul_add(q, normalized[i], sums[1])];
         }
+        let term = |sum: usize, i: usize| if sum == 0 { dy[i] * normalized[i] } else { dy[i] };
+        // SAFETY: the contract, and the pack is this thread's.
+        unsafe { self.columns.add(self.row, place, term) };
     }
 
     #[inline(always)]

@@ -3,11 +3,11 @@
 use core::array::from_fn;
 use core::marker::PhantomData;
 
-use super::gain::gains;
+use super::columns::{gains, packing};
 use crate::abi::{NORM_FORWARD_LIMITS, NormForwardArgs};
 use crate::collective::held::{Operands, Place, Values};
 use crate::collective::pack::Pack;
-use crate::collective::rows::{Packing, Row, RowRule, Team, reduce_and_map};
+use crate::collective::rows::{Row, RowRule, Team, reduce_and_map};
 use crate::device::thread;
 use crate::rules::Stored;
 use crate::rules::normalization::{Moments, Statistics};
@@ -20,11 +20,12 @@ pub unsafe fn forward<
     const N: usize,
     const CENTRED: bool,
     const INPUTS: usize,
+    const WHOLE: bool,
 >(
     args: &NormForwardArgs,
 ) {
     let mut team = Team::of_thread(args.rows.geometry.team);
-    let packing = Packing::FromRow { aligned: args.aligned };
+    let packing = packing::<WHOLE>(args.aligned);
     let row = Row::new(&args.rows, &team, thread::block_idx_x().into(), packing);
     let tensors = Operands::<INPUTS> { inputs: [args.x, args.residual], output: args.y };
     let rule = Forward::<S, CENTRED, INPUTS> { args, row: &row, stored: PhantomData };

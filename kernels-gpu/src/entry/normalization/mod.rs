@@ -2,8 +2,8 @@
 //! and `N` is the number of its elements in 16 bytes.
 
 mod backward;
+mod columns;
 mod forward;
-mod gain;
 
 pub use backward::backward;
 pub use forward::forward;
