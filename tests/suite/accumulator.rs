@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use fusedstep::{DType, GradAccumulator, Sgd, Stream, Update};
+use fusedstep::{DType, GradAccumulator, Graph, Sgd, Stream, Update, WeightDecay};
 
 use crate::reference::axpby;
 use crate::support::*;
@@ -79,5 +79,34 @@ fn the_sums_can_be_changed_in_place() -> Outcome {
         sum.copy_from(&stream, &[value])?;
     }
     assert_eq!(sums(&stream, &accumulator), [2.0, 3.0]);
+    Ok(())
+}
+
+#[test]
+fn a_parameter_that_received_nothing_is_left_out_and_does_not_decay() -> Outcome {
+    let stream = stream();
+    let sgd = Sgd::new(0.5).weight_decay(WeightDecay::Decoupled(0.5));
+    let mut model = Model::ones(&stream, sgd, &[1, 1], |builder| builder);
+    let (mut accumulator, grad) =
+        (GradAccumulator::new(&stream, [1, 1])?, Guarded::f32(&stream, &[1.0]));
+    let received =
+        |sums: &GradAccumulator| Vec::from_iter(sums.received().map(|sum| sum.is_some()));
+    accumulator.add(&stream, 1.0, [Some(&grad), None])?;
+    accumulator.add(&stream, 1.0, [None::<&Guarded>; 2])?;
+    assert_refused!(accumulator.add(&stream, 1.0, [Some(&grad); 3]), CountMismatch, "has 3");
+
+    let updates = zip(&mut model.params, accumulator.received()).map(|(p, g)| Update::maybe(p, g));
+    model.optimizer.step(&stream, updates)?;
+    assert_eq!(model.values(&stream), [0.25, 1.0]);
+    accumulator.zero(&stream)?;
+    assert_eq!(received(&accumulator), [false; 2]);
+
+    // The host sees no replays, so a sum that a graph adds to stays received.
+    let graph =
+        Graph::capture(&device(), |stream| accumulator.add(stream, 1.0, [None, Some(&grad)]))?;
+    accumulator.zero(&stream)?;
+    graph.launch(&stream)?;
+    assert_eq!(received(&accumulator), [false, true]);
+    assert_eq!(accumulator.get(1).unwrap().to_vec(&stream)?, [1.0]);
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use fusedstep::StateFormat::{self, Bf16Moments, EightBit, Full, Remainder};
-use fusedstep::{Adam, Algorithm, DType, Error, LossScale, Sgd, State, Stream, WeightDecay};
+use fusedstep::{Adam, Algorithm, DType, Error, Lion, LossScale, Sgd, State, Stream, WeightDecay};
 
 use crate::support::*;
 
@@ -21,6 +21,10 @@ pub fn adam() -> Adam {
 
 pub fn sgd() -> Sgd {
     Sgd::new(0.5).momentum(0.9).weight_decay(WeightDecay::L2(0.01))
+}
+
+pub fn lion() -> Lion {
+    Lion::new(0.01).weight_decay(WeightDecay::Decoupled(0.1))
 }
 
 pub struct Run<A: Algorithm> {

@@ -23,6 +23,7 @@ fn a_remainder_gives_the_bits_of_full_master_weights() {
     check(adam());
     check(adam().amsgrad(true).maximize(true));
     check(sgd());
+    check(lion());
     check(Sgd::new(0.5));
 }
 
@@ -40,6 +41,7 @@ fn a_lossy_step_is_a_full_step_from_the_decoded_state_and_then_one_rounding() {
     for format in LOSSY {
         check(adam(), format);
         check(sgd(), format);
+        check(lion(), format);
         check(Sgd::new(0.5), format);
     }
 }
@@ -62,6 +64,30 @@ fn alignment_and_the_gradients_type_change_no_bit() {
             run.assert_same(&mut usual);
         }
     }
+}
+
+#[test]
+fn a_second_moment_near_the_largest_f32_saturates() {
+    // Without momentum in `v`, one step takes it to g², which lies above the last finite code.
+    let settings = Adam::new(0.01).betas((0.9, 0.0));
+    for (format, large) in [(EightBit, 1.84e19), (Bf16Moments, 1.8446e19)] {
+        let mut run = Run::ones(settings, format, 0, &[2]);
+        for _ in 0..8 {
+            run.step_on(&[large, 1.0]);
+            let v = &run.decoded().moments[1];
+            assert!(v[0] > 3.1e38 && v.iter().all(|v| v.is_finite()), "{format:?}: {v:?}");
+        }
+    }
+}
+
+#[test]
+fn a_second_moment_that_creeps_towards_infinity_does_not_freeze_its_block_long() {
+    let mut run = Run::ones(Adam::new(0.01).betas((0.9, 0.95)), EightBit, 0, &[2]);
+    (0..200).for_each(|_| run.step_on(&[1.8e19, 1.0]));
+    let before = run.decoded();
+    run.step_on(&[1.8e19, 1.0]);
+    assert!(before.moments[1].iter().all(|v| v.is_finite()), "{before:?}");
+    assert!(run.decoded().master[0] < before.master[0] - 0.005);
 }
 
 #[test]

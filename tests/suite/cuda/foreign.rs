@@ -41,6 +41,9 @@ fn a_step_is_valid_inside_a_global_capture() -> Outcome {
             });
             let [captured, eager] = [(); 2].map(|()| model.random_grads(stream, &mut values));
 
+            // No step has uploaded this yet when the capture begins.
+            model.optimizer.set_lr_multiplier(stream, 0.5)?;
+            twin.optimizer.set_lr_multiplier(stream, 0.5)?;
             // SAFETY: the stream is live.
             ok(unsafe { driver::cuStreamBeginCapture_v2(raw, GLOBAL_CAPTURE) });
             model.step(stream, &captured)?;
@@ -53,6 +56,9 @@ fn a_step_is_valid_inside_a_global_capture() -> Outcome {
                 executable
             };
             model.assert_same(stream, &mut twin);
+            // SAFETY: the graph, the stream and all that the step used are live.
+            ok(unsafe { driver::cuGraphLaunch(executable, raw) });
+            twin.step(stream, &captured)?;
 
             for lr in [0.1, 0.01, 0.001] {
                 model.optimizer.set_lr(stream, lr)?;
@@ -64,6 +70,13 @@ fn a_step_is_valid_inside_a_global_capture() -> Outcome {
                 twin.step(stream, &eager)?;
             }
             model.assert_same(stream, &mut twin);
+            let added = model.optimizer.add_group(
+                stream,
+                "late",
+                Adam::typical(),
+                [("q", &twin.params[0])],
+            );
+            assert_refused!(added, CapturedElsewhere, "adding a group");
             // SAFETY: the graph is ours, and its replays have finished.
             ok(unsafe { driver::cuGraphExecDestroy(executable) });
             Ok(())

@@ -5,7 +5,7 @@
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use fusedstep::{DType, Sgd, Stream};
+use fusedstep::{DType, LossScale, Sgd, State, Stream};
 
 use super::alone;
 use super::driver::{self, ForeignStream, Handle, is_busy, ok};
@@ -91,6 +91,76 @@ fn a_step_on_a_second_stream_runs_after_one_that_is_held_up_on_the_first() -> Ou
 
         // The momentum is 1 and then 2.5; in the other order it would be 2 and 2.
         assert_close("p", DType::F32, &model.values(&streams[1]), &[1.0 - 0.125 * 3.5]);
+        Ok(())
+    })
+}
+
+#[test]
+fn reads_on_another_stream_wait_for_the_step() -> Outcome {
+    alone(|| {
+        driver::enter_primary_context();
+        let (busy, other) = (stream(), stream());
+        let params = tensors(&busy, DType::Bf16, &[&[1.0]]);
+        let mut model =
+            Model::new(&busy, &[Sgd::new(0.25).momentum(0.5)], params, |builder| builder);
+        let grads = [Some(Guarded::f32(&busy, &[1.0]))];
+        model.step(&busy, &grads)?;
+        busy.synchronize()?;
+
+        type Read = fn(&Model<Sgd>, &Stream) -> fusedstep::Result<f32>;
+        let reads: [(Read, f32); 3] = [
+            (|model, stream| Ok(model.optimizer.step_counts(stream)?[0] as f32), 2.0),
+            (
+                |model, stream| Ok(model.optimizer.read_state(stream, "p0", State::Momentum)?[0]),
+                1.75,
+            ),
+            (
+                |model, stream| Ok(model.optimizer.read_master(stream, "p0", &model.params[0])?[0]),
+                -0.53125,
+            ),
+        ];
+        for (read, expected) in reads {
+            let gate = Gate::close(&busy);
+            model.step(&busy, &grads)?;
+            // A read that does not wait returns the old value long before the gate opens.
+            let opener = std::thread::spawn(move || {
+                std::thread::sleep(Duration::from_millis(200));
+                drop(gate);
+            });
+            assert_eq!(read(&model, &other)?, expected);
+            opener.join().unwrap();
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn steering_a_thousand_groups_and_watching_them_never_waits() -> Outcome {
+    alone(|| {
+        driver::enter_primary_context();
+        let stream = stream();
+        let params = (0..1000).map(|_| Guarded::f32(&stream, &[1.0])).collect();
+        let mut model = Model::new(&stream, &[Sgd::new(0.0); 1000], params, |builder| {
+            builder.loss_scale(LossScale::fixed(1.0)).watch_gradients().moving_average(0.5)
+        });
+        let grads: Vec<_> = (0..1000).map(|_| Some(Guarded::f32(&stream, &[4.0]))).collect();
+        model.step(&stream, &grads)?;
+        stream.synchronize()?;
+
+        let (gate, optimizer) = (Gate::close(&stream), &mut model.optimizer);
+        (0..1000)
+            .try_for_each(|group| optimizer.set_group_lr(&stream, &format!("group{group}"), 0.5))?;
+        optimizer.set_lr_multiplier(&stream, 0.5)?;
+        optimizer.set_clip_global_norm(&stream, 100.0)?;
+        optimizer.set_loss_scale(&stream, 4.0)?;
+        optimizer.set_average_decay(&stream, 0.9)?;
+        model.step(&stream, &grads)?;
+        assert_eq!(model.optimizer.grad_norms()?.map(|norms| norms.attempt()), Some(1));
+        assert!(is_busy(&stream), "a call waited for the device");
+        drop(gate);
+
+        assert_eq!(model.report(&stream).step, 2);
+        assert_eq!(model.values(&stream), [0.75; 1000]);
         Ok(())
     })
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::{fs, thread};
 
 use fusedstep::distributed::{Communicator, InProcess};
-use fusedstep::{Algorithm, DType, LossScale, OptimizerBuilder, Stream};
+use fusedstep::{Algorithm, DType, GroupSettings, LossScale, OptimizerBuilder, Stream};
 
 use crate::support::*;
 
@@ -21,7 +21,7 @@ pub enum Mode {
 pub const MODES: [Mode; 2] = [Mode::DataParallel, Mode::Sharded];
 
 impl Mode {
-    pub fn apply<A: Algorithm>(
+    pub fn apply<A: GroupSettings>(
         self,
         builder: OptimizerBuilder<'_, A>,
         ranks: impl Communicator,

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use fusedstep::State::{
     FirstMoment, MasterWeights, MaxSecondMoment, Momentum, RunningNorm, SecondMoment, SumOfSquares,
 };
-use fusedstep::{Adagrad, Adam, Lamb, NormType, NovoGrad, Sgd, State, WeightDecay};
+use fusedstep::{Adagrad, Adam, Lamb, Lion, NormType, NovoGrad, Sgd, State, WeightDecay};
 
 use super::{axpby, l2, norm, scaled};
 use crate::support::Parameter;
@@ -123,6 +123,21 @@ impl Rule for Sgd {
             d = if self.nesterov { axpby(1.0, &d, self.momentum, &buffer) } else { buffer };
         }
         descend(p, self.lr, &d, self.weight_decay)
+    }
+}
+
+impl Rule for Lion {
+    fn states(&self) -> Vec<State> {
+        vec![FirstMoment]
+    }
+
+    fn update(&self, _: u64, p: &[f64], g: &[f64], states: &mut States) -> Vec<f64> {
+        let (d, (beta1, beta2)) =
+            (with_l2_decay(g, self.maximize, p, self.weight_decay), self.betas);
+        let c = axpby(beta1, &states[&FirstMoment], 1.0 - beta1, &d);
+        let signs: Vec<_> = c.iter().map(|&c| if c == 0.0 { 0.0 } else { c.signum() }).collect();
+        blend(states, FirstMoment, beta2, 1.0 - beta2, &d);
+        descend(p, self.lr, &signs, self.weight_decay)
     }
 }
 

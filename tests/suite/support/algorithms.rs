@@ -1,6 +1,8 @@
 //! What lets one test cover every algorithm.
 
-use fusedstep::{Adagrad, Adam, Algorithm, Lamb, LossScale, NormType, NovoGrad, Sgd, WeightDecay};
+use fusedstep::{
+    Adagrad, Adam, Algorithm, Lamb, Lion, LossScale, NormType, NovoGrad, Sgd, WeightDecay,
+};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -11,7 +13,8 @@ macro_rules! for_each_algorithm {
     ($($name:ident),+ $(,)?) => {$(
         mod $name {
             $crate::support::for_each_algorithm!(
-                @$name: adam Adam, sgd Sgd, adagrad Adagrad, novograd NovoGrad, lamb Lamb
+                @$name: adam Adam, sgd Sgd, adagrad Adagrad, novograd NovoGrad, lamb Lamb,
+                lion Lion
             );
         }
     )+};
@@ -167,6 +170,26 @@ impl Subject for Lamb {
                 let lamb = Self::new(lr).weight_decay(decay).epsilon(epsilon).betas(betas);
                 let lamb = lamb.always_adapt(always_adapt).maximize(maximize);
                 lamb.bias_correction(correct).grad_averaging(average)
+            },
+        )
+    }
+
+    fn lr_and_decay(&mut self) -> (&mut f64, &mut WeightDecay) {
+        (&mut self.lr, &mut self.weight_decay)
+    }
+}
+
+/// A blend within rounding error of 0 may have either sign, so about one element in ten million
+/// can differ from the reference by a whole step. The seeded cases have none.
+impl Subject for Lion {
+    fn typical() -> Self {
+        Self::new(0.1).weight_decay(WeightDecay::Decoupled(0.1))
+    }
+
+    fn arbitrary() -> impl Strategy<Value = Self> {
+        (lr_decay_and_epsilon(), betas(), any::<bool>()).prop_map(
+            |((lr, decay, _), betas, maximize)| {
+                Self::new(lr).weight_decay(decay).betas(betas).maximize(maximize)
             },
         )
     }

@@ -3,31 +3,34 @@
 use std::iter::zip;
 
 use fusedstep::{
-    Algorithm, DType, Error, Optimizer, OptimizerBuilder, Report, State, Stream, Update,
+    DType, Error, GroupSettings, Optimizer, OptimizerBuilder, Report, State, Stream, Update,
 };
 
 use super::{Guarded, Outcome, Parameter, Values};
 
 /// The parameters are named `p0`, `p1` and so on, and the groups `group0`, `group1`.
-pub struct Model<A: Algorithm> {
+pub struct Model<A: GroupSettings> {
     pub params: Vec<Guarded>,
     pub optimizer: Optimizer<A>,
 }
 
 /// Sets a builder's options.
-pub trait Options<A: Algorithm>:
+pub trait Options<A: GroupSettings>:
     FnOnce(OptimizerBuilder<'_, A>) -> OptimizerBuilder<'_, A>
 {
 }
 
-impl<A: Algorithm, F: FnOnce(OptimizerBuilder<'_, A>) -> OptimizerBuilder<'_, A>> Options<A> for F {}
+impl<A: GroupSettings, F: FnOnce(OptimizerBuilder<'_, A>) -> OptimizerBuilder<'_, A>> Options<A>
+    for F
+{
+}
 
 /// The group that [`Model::new`] puts a parameter in.
 pub fn group_of(index: usize, params: usize, groups: usize) -> usize {
     index * groups / params
 }
 
-impl<A: Algorithm> Model<A> {
+impl<A: GroupSettings> Model<A> {
     pub fn new(
         stream: &Stream,
         groups: &[A],
@@ -35,11 +38,11 @@ impl<A: Algorithm> Model<A> {
         options: impl Options<A>,
     ) -> Self {
         let mut builder = Optimizer::builder(stream);
-        for (group, &settings) in groups.iter().enumerate() {
+        for (group, settings) in groups.iter().enumerate() {
             let members = (0..params.len())
                 .filter(|&index| group_of(index, params.len(), groups.len()) == group)
                 .map(|index| (format!("p{index}"), &params[index]));
-            builder = builder.group(format!("group{group}"), settings, members);
+            builder = builder.group(format!("group{group}"), settings.clone(), members);
         }
         Self { optimizer: options(builder).build().unwrap(), params }
     }
@@ -117,7 +120,7 @@ impl<A: Algorithm> Model<A> {
 }
 
 /// The values of a parameter's state, if it has that state.
-pub fn read_state<A: Algorithm>(
+pub fn read_state<A: GroupSettings>(
     stream: &Stream,
     optimizer: &Optimizer<A>,
     param: &str,
@@ -129,7 +132,7 @@ pub fn read_state<A: Algorithm>(
     }
 }
 
-pub const EVERY_STATE: [State; 7] = [
+pub const EVERY_STATE: [State; 8] = [
     State::FirstMoment,
     State::SecondMoment,
     State::MaxSecondMoment,
@@ -137,4 +140,5 @@ pub const EVERY_STATE: [State; 7] = [
     State::SumOfSquares,
     State::RunningNorm,
     State::MasterWeights,
+    State::MovingAverage,
 ];

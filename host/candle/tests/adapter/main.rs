@@ -7,6 +7,7 @@ mod cuda;
 mod gradients;
 mod refusals;
 mod scaling;
+mod steering;
 mod support;
 mod threads;
 mod updates;
