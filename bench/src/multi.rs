@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 use fusedstep::ops::{Axpby, AxpbyTensors, Checked, Norm, Scale, ScaleTensors, Step, StepTensors};
 use fusedstep::{
-    Adagrad, Adam, Algorithm, Buffer, Float, Lamb, LossScale, NovoGrad, Optimizer, Plan, Sgd,
-    State, StateFormat, Stream, Update, WeightDecay, bf16, f16,
+    Adagrad, Adam, Algorithm, Buffer, Float, Lamb, Lion, LossScale, NovoGrad, Optimizer,
+    OptimizerBuilder, Plan, Sgd, State, StateFormat, Stream, Update, WeightDecay, bf16, f16,
 };
 
 use crate::data::workloads;
@@ -17,15 +17,21 @@ pub fn run(timer: &mut Timer<'_>) -> Result<()> {
             let unroll = if elements > 200_000_000 { 1 } else { 4 };
             let case =
                 |op, bytes_each: usize| Case { work, op, bytes: bytes_each * elements, unroll };
-            whole_step::<f32>(timer, case("amp-step-f32", 32), &lengths, StateFormat::Full)?;
-            whole_step::<f16>(timer, case("amp-step-f16", 30), &lengths, StateFormat::Full)?;
+            whole_step::<f32>(timer, case("amp-step-f32", 32), &lengths, |builder| builder)?;
+            whole_step::<f16>(timer, case("amp-step-f16", 30), &lengths, |builder| builder)?;
             for (op, bytes_each, format) in [
                 ("amp-step-remainder", 28, StateFormat::Remainder),
                 ("amp-step-bf16-moments", 20, StateFormat::Bf16Moments),
                 ("amp-step-8bit", 14, StateFormat::EightBit),
             ] {
-                whole_step::<bf16>(timer, case(op, bytes_each), &lengths, format)?;
+                whole_step::<bf16>(timer, case(op, bytes_each), &lengths, |builder| {
+                    builder.state_format(format)
+                })?;
             }
+            // The average adds a read and a write of an `f32` to the step without it.
+            whole_step::<f16>(timer, case("amp-step-average", 38), &lengths, |builder| {
+                builder.moving_average(0.999)
+            })?;
             operations(timer, case, &lengths)?;
         }
     }
@@ -38,24 +44,29 @@ pub fn amp_optimizer<T: Float>(
     params: &[Buffer<T>],
     format: StateFormat,
 ) -> fusedstep::Result<Optimizer<Adam>> {
+    amp_builder(stream, params).state_format(format).build()
+}
+
+fn amp_builder<'a, T: Float>(
+    stream: &'a Stream,
+    params: &'a [Buffer<T>],
+) -> OptimizerBuilder<'a, Adam> {
     let named = params.iter().enumerate().map(|(index, param)| (index.to_string(), param));
     Optimizer::builder(stream)
         .group("all", Adam::adamw(1e-3), named)
         .loss_scale(LossScale::dynamic().initial(1.0))
         .clip_global_norm(1.0)
-        .state_format(format)
-        .build()
 }
 
 fn whole_step<T: Float>(
     timer: &mut Timer<'_>,
     case: Case<'_>,
     lengths: &[usize],
-    format: StateFormat,
+    options: impl FnOnce(OptimizerBuilder<'_, Adam>) -> OptimizerBuilder<'_, Adam>,
 ) -> Result<()> {
     let mut params = timer.pool.tensors::<T>(timer.stream, lengths)?;
     let grads = timer.pool.tensors::<T>(timer.stream, lengths)?;
-    let mut optimizer = amp_optimizer(timer.stream, &params, format)?;
+    let mut optimizer = options(amp_builder(timer.stream, &params)).build()?;
     timer.measure(case, |stream| {
         optimizer.step(stream, params.iter_mut().zip(&grads).map(|(p, g)| Update::new(p, g)))
     })?;
@@ -154,6 +165,9 @@ fn operations<'a>(
     })?;
     timer.measure(case("adam", 28), |stream| {
         model.step(stream, Step::new(Adam::adamw(1e-3), 5), &moments)
+    })?;
+    timer.measure(case("lion", 20), |stream| {
+        model.step(stream, Step::new(Lion::new(1e-4).weight_decay(decoupled), 5), &moments[..1])
     })?;
     timer.measure(case("novograd", 24), |stream| {
         let novograd = NovoGrad::new(1e-3).betas((0.9, 0.98)).weight_decay(decoupled);
