@@ -214,7 +214,7 @@ impl<T: Float> Mlp<T> {
     }
 
     /// Every parameter, for writing. An optimizer with master weights then needs
-    /// [`reload_params`](crate::Optimizer::reload_params), unless it did the writing.
+    /// [`refresh_params`](crate::Optimizer::refresh_params), unless it did the writing.
     pub fn params_mut(&mut self) -> impl ExactSizeIterator<Item = ViewMut<'_, T>> {
         self.params.values().map(ViewMut::new)
     }
@@ -257,7 +257,7 @@ impl<T: Float> Mlp<T> {
     ///
     /// An optimizer that already exists would overwrite half-precision parameters from its master
     /// weights. So [`load`](crate::Optimizer::load) it too, or call its
-    /// [`reload_params`](crate::Optimizer::reload_params).
+    /// [`refresh_params`](crate::Optimizer::refresh_params).
     ///
     /// # Errors
     /// [`Error::Checkpoint`] for a truncated, foreign or mismatched file, or a value too large for
