@@ -39,9 +39,11 @@ mod check;
 mod checkpoint;
 #[cfg(feature = "cudarc")]
 mod cudarc_stream;
+mod dense;
 mod device;
 pub mod distributed;
 mod error;
+mod gemm;
 mod graph;
 pub mod interop;
 #[cfg(feature = "layers")]

@@ -9,7 +9,7 @@
 //! | `device` | everything that differs between the GPU and the emulator | any operation |
 //! | `collective` | the chunk loop, the reductions and tiled products | any operation |
 //! | `entry` | kernels, each joining a rule to a collective | the back end |
-//! | [`shapes`] | the tiles of the MLP's kernels, shared with the host | |
+//! | [`shapes`] | the tiles of the GEMM's and the MLP's kernels, shared with the host | |
 //! | [`list`] | each kernel's name, arguments and launch bounds | |
 
 #![no_std]

@@ -1,6 +1,6 @@
-//! The tiles of the MLP's kernels, and the reasons for them. Figures are from an H100.
+//! The tiles of the GEMM's and the MLP's kernels, and the reasons for them. Figures are from an H100.
 
-use crate::abi::{FORWARD, INPUT_GRAD, Product};
+use crate::abi::{Layout, TensorMap};
 use crate::kernel::{Bounds, Target};
 
 /// What one step of a main loop takes from each row of an operand: the span of the swizzle, and a
@@ -10,14 +10,14 @@ pub const STEP_BYTES: u32 = 128;
 /// Threads in a block of every kernel but Hopper's.
 pub const THREADS: u32 = 256;
 
-/// Jobs go down a band of this many tiles' columns, so that those that run together share most of
+/// Jobs go down a band of this many tiles' columns, so that the jobs that run together share most of
 /// their operands in the L2 cache.
 pub const BAND_TILES: u32 = 8;
 
-/// The part of a product that a block computes at once.
+/// The tile of `C` that a block computes at once, and the pipeline that feeds it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs)]
-pub struct Shape {
+pub struct TileShape {
     pub rows: u32,
     pub columns: u32,
     /// Steps whose operands shared memory holds at once.
@@ -26,40 +26,52 @@ pub struct Shape {
     pub step_cycles: u32,
     /// The jobs that it takes to keep a multiprocessor busy.
     pub jobs_at_once: u32,
-    /// Blocks in a job: 1, or 2 whose tiles lie one above the other, and so share the loads of `B`.
+    /// Blocks in a cluster: 1, or 2 whose tiles lie one above the other and so need the same `B`.
     pub cluster: u32,
 }
 
 /// Without tensor cores. A small tile fills the GPU with a batch of 1,024, and a thread still has
-/// the 8 × 8 results that keep it from waiting on shared memory. Going forward, one block with all
+/// the 8 × 8 results that keep it from waiting on shared memory. For `A·Bᵀ`, one block with all
 /// the registers is 6% faster than two that share them.
-pub const SCALAR: Shape =
-    Shape { rows: 64, columns: 64, stages: 4, step_cycles: 1400, jobs_at_once: 1, cluster: 1 };
+pub const SCALAR: TileShape =
+    TileShape { rows: 64, columns: 64, stages: 4, step_cycles: 1400, jobs_at_once: 1, cluster: 1 };
 
-/// With `mma.sync`. Three stages are 96 KiB, and sm_86 and sm_89 give a block 99.
-pub const MMA: Shape =
-    Shape { rows: 128, columns: 128, stages: 3, step_cycles: 1100, jobs_at_once: 1, cluster: 1 };
+/// With `mma.sync`. Three stages are 96 KiB, and sm_86 and sm_89 allow a block 99 KiB.
+pub const MMA: TileShape = TileShape {
+    rows: 128,
+    columns: 128,
+    stages: 3,
+    step_cycles: 1100,
+    jobs_at_once: 1,
+    cluster: 1,
+};
 
-/// With `wgmma`, for large products: the most that registers hold, and so the fewest loads. A
-/// fourth stage would leave no room for the results, which leave while the next tile is computed.
-/// A pair of blocks reads `B` once for two tiles.
-pub const HOPPER_LARGE: Shape =
-    Shape { rows: 128, columns: 256, stages: 3, step_cycles: 1100, jobs_at_once: 1, cluster: 2 };
+/// With `wgmma`, for large GEMMs: the largest accumulator that registers hold, and so the fewest
+/// loads. A fourth stage would leave no room to stage the results, which TMA stores while the next
+/// tile is computed. A cluster of two blocks reads `B` once for both tiles.
+pub const HOPPER_LARGE: TileShape = TileShape {
+    rows: 128,
+    columns: 256,
+    stages: 3,
+    step_cycles: 1100,
+    jobs_at_once: 1,
+    cluster: 2,
+};
 
-/// For products that would give large tiles to only part of the GPU.
-pub const HOPPER_MEDIUM: Shape =
-    Shape { rows: 128, columns: 128, stages: 6, step_cycles: 680, jobs_at_once: 1, cluster: 1 };
+/// For GEMMs that would give large tiles to only part of the GPU.
+pub const HOPPER_MEDIUM: TileShape =
+    TileShape { rows: 128, columns: 128, stages: 6, step_cycles: 680, jobs_at_once: 1, cluster: 1 };
 
-/// For products that are mostly latency. Two blocks fit on a multiprocessor, so the next product
+/// For GEMMs that are mostly latency. Two blocks fit on a multiprocessor, so the next GEMM
 /// starts up while this one runs.
-pub const HOPPER_SMALL: Shape =
-    Shape { rows: 64, columns: 128, stages: 4, step_cycles: 520, jobs_at_once: 1, cluster: 1 };
+pub const HOPPER_SMALL: TileShape =
+    TileShape { rows: 64, columns: 128, stages: 4, step_cycles: 520, jobs_at_once: 1, cluster: 1 };
 
 /// Likewise, for the smallest.
-pub const HOPPER_TINY: Shape =
-    Shape { rows: 64, columns: 64, stages: 6, step_cycles: 360, jobs_at_once: 1, cluster: 1 };
+pub const HOPPER_TINY: TileShape =
+    TileShape { rows: 64, columns: 64, stages: 6, step_cycles: 360, jobs_at_once: 1, cluster: 1 };
 
-impl Shape {
+impl TileShape {
     /// The rows of a job.
     pub const fn job_rows(self) -> u32 {
         self.rows * self.cluster
@@ -70,21 +82,25 @@ impl Shape {
         (self.rows + self.columns) * STEP_BYTES
     }
 
-    /// The columns, in the eights that matrix instructions count in.
-    pub const fn eights(self) -> usize {
+    /// The accumulator's fragments across the tile, each of 8 columns.
+    pub const fn fragments_across(self) -> usize {
         self.columns as usize / 8
     }
 
-    /// Results pass through the stages' memory once the main loop is done with it.
+    /// The bounds of a portable kernel. It stages its results in the memory of the finished pipeline.
     pub(crate) const fn portable(self, min_blocks: u32) -> Bounds {
         Bounds::new(THREADS, min_blocks, self.stages * self.stage_bytes())
     }
 
-    /// A warp multiplies each 16 rows, and one more loads. After the stages and the results come
-    /// two barriers for each stage, and one for each multiplying warp.
+    /// On Hopper, the warps that multiply. One more is the producer.
+    pub(crate) const fn consumer_warps(self) -> u32 {
+        self.rows / TensorMap::RESULT_BOX_ROWS
+    }
+
+    /// The bounds of a Hopper kernel. It has two mbarriers for each stage, and one for each consumer.
     pub(crate) const fn hopper(self) -> Bounds {
-        let warps = self.rows / 16;
-        let bytes = self.hopper_barriers() + 8 * (2 * self.stages + warps);
+        let warps = self.consumer_warps();
+        let bytes = self.mbarriers_offset() + 8 * (2 * self.stages + warps);
         Bounds {
             target: Target::Hopper,
             cluster: self.cluster,
@@ -92,25 +108,28 @@ impl Shape {
         }
     }
 
-    pub(crate) const fn hopper_barriers(self) -> u32 {
+    /// On Hopper, the mbarriers follow the stages and the staged results.
+    pub(crate) const fn mbarriers_offset(self) -> u32 {
         self.stages * self.stage_bytes() + self.rows * self.columns * 2
     }
 }
 
-/// Lanes that share a cell's worth of a thin layer's `dW`. A warp then reads whole 32-byte sectors.
+/// Lanes that share a vector of `C` in the thin kernel for a small `m`. A warp then has two vectors,
+/// and reads whole 32-byte sectors.
 pub const THIN_TEAM: u32 = 16;
 
-/// For a layer in `f32` or `f64` with no more outputs than a cell has `lanes`.
-pub const fn thin(product: Product, lanes: u32) -> Shape {
-    let (rows, columns, step_cycles) = match product {
-        FORWARD => (THREADS / 32, lanes, 240),
-        INPUT_GRAD => (THREADS / 32, 32 * lanes, 240),
-        _ => (lanes, THREADS / THIN_TEAM * lanes, 1800),
+/// For `f32` or `f64`, when one extent is at most the `len` of a vector: `n` for `A·Bᵀ`, `k` for
+/// `A·B`, and `m` for `Aᵀ·B`.
+pub const fn thin<L: Layout>(len: u32) -> TileShape {
+    let (rows, columns, step_cycles) = match L::MN_MAJOR {
+        [false, false] => (THREADS / 32, len, 240),
+        [false, true] => (THREADS / 32, 32 * len, 240),
+        [true, _] => (len, THREADS / THIN_TEAM * len, 1800),
     };
-    Shape { rows, columns, stages: 0, step_cycles, jobs_at_once: DIRECT.min_blocks, cluster: 1 }
+    TileShape { rows, columns, stages: 0, step_cycles, jobs_at_once: DIRECT.min_blocks, cluster: 1 }
 }
 
-/// The widths for which all layers run in one kernel.
+/// The widths up to which all of an MLP's layers run in one kernel.
 pub const NARROW_WIDTHS: [u32; 2] = [64, 128];
 
 /// The activations that a block of that kernel holds: 64 for each thread's registers.
@@ -121,9 +140,9 @@ pub const fn narrow_rows(width: u32) -> u32 {
     NARROW_ELEMENTS / width
 }
 
-/// Blocks of that kernel that share a multiprocessor, so that one loads while the other multiplies.
-/// At the greater width, the backward pass needs all the registers for one.
-pub const fn narrow_blocks(width: u32, backward: bool) -> u32 {
+/// Blocks of that kernel that share a multiprocessor's registers, so that one loads while the other
+/// multiplies. At the greater width, one block of the backward pass needs all the registers.
+const fn narrow_blocks(width: u32, backward: bool) -> u32 {
     if backward && width > NARROW_WIDTHS[0] { 1 } else { 2 }
 }
 

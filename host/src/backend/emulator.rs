@@ -45,8 +45,8 @@ impl Backend for Emulator {
         }
     }
 
-    fn tensor_map(&self, matrix: Matrix, box_rows: u32) -> Result<TensorMap> {
-        Ok(emulator::tensor_map(matrix, box_rows))
+    fn tensor_map(&self, matrix: Matrix, batch: u32, box_rows: u32) -> Result<TensorMap> {
+        Ok(emulator::tensor_map(matrix, batch, box_rows))
     }
 
     fn allocate(&self, _: Space, bytes: usize) -> Result<Option<u64>> {

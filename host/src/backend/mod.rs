@@ -37,7 +37,6 @@ pub struct Abilities {
     pub l2_bytes: usize,
     /// The shared memory that the blocks on one multiprocessor divide among them. The driver takes
     /// 1 KiB of it for each block.
-    #[allow(dead_code)]
     pub shared_bytes_per_multiprocessor: u32,
     /// Whether it runs kernels whose target is Hopper.
     pub hopper: bool,
@@ -49,8 +48,8 @@ pub trait Backend: Send + Sync {
 
     fn abilities(&self) -> Abilities;
 
-    /// Describes an aligned matrix of half precision, with at least one row, to Hopper's TMA.
-    fn tensor_map(&self, matrix: Matrix, box_rows: u32) -> Result<TensorMap>;
+    /// Describes a batch of aligned half-precision matrices, none of them empty, to Hopper's TMA.
+    fn tensor_map(&self, matrix: Matrix, batch: u32, box_rows: u32) -> Result<TensorMap>;
 
     /// Allocates a non-zero number of bytes, aligned to 256, or `None` if there is no room.
     fn allocate(&self, space: Space, bytes: usize) -> Result<Option<u64>>;

@@ -4,17 +4,18 @@ use std::cell::Cell;
 
 use fusedstep_kernels::abi::{Matrix, Operand};
 
-use super::network::checked_batch;
-use super::passes::{Layer, Pass};
+use super::layer::LayerMatrices;
+use super::network::{Network, checked_batch};
+use super::passes::Pass;
 use super::space::{Reserved, Workspace};
-use super::{Backward, Forward, Linear, Network};
+use super::tensors::{Backward, Forward, Linear};
 use crate::check::{Access, Checker, Footprint, Label, Len, each_of};
 use crate::{Error, Result, Stream, TensorMut, TensorRef};
 
-/// The host memory of a call. One that is kept makes later calls without allocating.
+/// The host memory that checking a call needs. It is kept, so that later calls do not allocate.
 pub struct Binder {
     footprint: Footprint,
-    layers: Vec<Layer>,
+    layers: Vec<LayerMatrices>,
     /// What errors call the layers.
     pub names: Vec<String>,
 }
@@ -24,7 +25,7 @@ thread_local! {
 }
 
 impl Binder {
-    /// Lends `call` this thread's own, for the stateless operations.
+    /// Lends `call` a binder that this thread keeps for the stateless operations.
     pub fn with_spare(network: &Network, call: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let spare = SPARE.try_with(Cell::take).ok().flatten();
         let fitting = spare.filter(|spare| spare.names.len() >= network.layers());
@@ -55,11 +56,11 @@ impl Binder {
         each_of(layers, network.layers(), |index, Linear { weight, bias }| {
             call.binder.layers[index].weight =
                 call.weight("weight", index, weight, Access::Read)?;
-            call.binder.layers[index].epilogue.bias =
+            call.binder.layers[index].forward.epilogue.bias =
                 call.bias("bias", index, bias, Access::Read)?;
             Ok(())
         })?;
-        // SAFETY: the activations and parameters were checked above, and `finish` finds them apart.
+        // SAFETY: the activations and parameters were checked above, and `finish` checks overlap.
         unsafe { call.finish()?.forward(&reserved) }
     }
 
@@ -85,10 +86,10 @@ impl Binder {
             let dw = call.weight("weight gradient", index, dw, Access::Write)?;
             let db = call.bias("bias gradient", index, db, Access::Write)?;
             let layer = &mut call.binder.layers[index];
-            (layer.weight, layer.grads.out, layer.grads.bias) = (weight, dw, db);
+            (layer.weight, layer.grads.c, layer.grads.sums_of_a) = (weight, dw, db);
             Ok(())
         })?;
-        // SAFETY: every tensor was checked above, and `finish` finds them apart.
+        // SAFETY: every tensor was checked above, and `finish` checks overlap.
         unsafe { call.finish()?.backward(dy, dx, &workspace) }
     }
 
@@ -129,7 +130,7 @@ impl<'a> Call<'a> {
         for index in 0..network.layers() {
             let [hidden, slopes] = reserved.take(index);
             let output = hidden.unwrap_or(y);
-            self.binder.layers.push(Layer::new(
+            self.binder.layers.push(LayerMatrices::new(
                 network.activation_of(index),
                 input,
                 output,
@@ -193,7 +194,7 @@ impl<'a> Call<'a> {
         let len = Len::Exactly(rows as usize * columns as usize);
         let address = self.check(label, tensor, len, access)?;
         let pitch = u64::from(columns) * self.network.dtype().size() as u64;
-        Ok(Matrix { address, pitch, rows, columns })
+        Ok(Matrix::new(address, [rows, columns], pitch))
     }
 
     /// The address of a tensor of which only the first `len` elements are used.
@@ -226,8 +227,8 @@ impl<'a> Call<'a> {
     }
 
     fn finish(self) -> Result<Pass<'a>> {
-        let Self { binder: Binder { footprint, layers, names }, stream, network, batch } = self;
+        let Self { binder: Binder { footprint, layers, names }, stream, network, .. } = self;
         Checker::new(stream, footprint, names).finish()?;
-        Ok(Pass { stream, network, batch, layers })
+        Ok(Pass { stream, network, layers })
     }
 }

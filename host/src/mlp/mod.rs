@@ -53,16 +53,17 @@
 mod bind;
 mod file;
 mod init;
+mod layer;
 mod narrow;
 mod network;
 mod object;
 mod ops;
 mod parameters;
 mod passes;
-mod product;
-mod schedule;
 mod space;
+mod tensors;
 
 pub use network::{Activation, Network};
 pub use object::Mlp;
-pub use ops::{Backward, Forward, Linear, MlpBackward, MlpForward};
+pub use ops::{MlpBackward, MlpForward};
+pub use tensors::{Backward, Forward, Linear};

@@ -1,83 +1,116 @@
 //! Passes that run all the layers in one kernel.
 
 use fusedstep_kernels::abi::{
-    Format, MAX_NARROW_LAYERS, Matrix, NarrowArgs, NarrowLayer, Partials, WEIGHT_GRAD,
+    Format, Identity, Matrix, NarrowArgs, NarrowLayer, Partials, ReduceArgs,
 };
 use fusedstep_kernels::kernel::Kernel;
 use fusedstep_kernels::list;
-use fusedstep_kernels::shapes::{NARROW_WIDTHS, narrow_blocks, narrow_rows};
+use fusedstep_kernels::shapes::{NARROW_WIDTHS, narrow_rows};
 
-use super::Network;
-use super::passes::Pass;
+use super::layer::LayerMatrices;
+use super::network::Network;
 use super::space::Workspace;
-use crate::Result;
+use crate::{Device, Result, Stream, gemm};
 
-/// The width of the kernel that runs all of the network, if one does.
-pub fn narrow_width(network: &Network) -> Option<u32> {
-    let suits =
-        network.fuse_layers && network.format.is_half() && network.layers() <= MAX_NARROW_LAYERS;
-    let holds = |&limit: &u32| network.widths().iter().all(|&width| width <= limit as usize);
-    NARROW_WIDTHS.into_iter().find(holds).filter(|_| suits)
+/// The shared memory that the driver takes for each resident block.
+const RESERVED_SHARED_BYTES: u32 = 1024;
+
+/// The kernels for a narrow network.
+pub struct Narrow {
+    width: u32,
+    format: Format,
+    forward: &'static Kernel<NarrowArgs>,
+    backward: &'static Kernel<NarrowArgs>,
+    /// Adds up the blocks' partial `dW` and `db`, as it would a GEMM's split-K slices.
+    reduce: &'static Kernel<ReduceArgs<Identity>>,
 }
 
-/// Forward, and backward.
-pub fn kernels(network: &Network, width: u32) -> [&'static Kernel<NarrowArgs>; 2] {
-    macro_rules! both {
-        ($module:ident) => {
-            [&list::$module::forward, &list::$module::backward]
+impl Narrow {
+    /// `None` if the network runs layer by layer.
+    pub fn of(network: &Network) -> Option<Self> {
+        let (width, format) = (network.narrow_width()?, network.format);
+        macro_rules! kernels {
+            ($module:ident, $split_k:ident) => {
+                (&list::$module::forward, &list::$module::backward, &list::$split_k::weight_grad)
+            };
+        }
+        let (forward, backward, reduce) = match (width == NARROW_WIDTHS[0], format == Format::F16) {
+            (true, true) => kernels!(narrow_64_f16, split_k_f16),
+            (true, false) => kernels!(narrow_64_bf16, split_k_bf16),
+            (false, true) => kernels!(narrow_128_f16, split_k_f16),
+            (false, false) => kernels!(narrow_128_bf16, split_k_bf16),
         };
+        Some(Self { width, format, forward, backward, reduce })
     }
-    match (width == NARROW_WIDTHS[0], network.format == Format::F16) {
-        (true, true) => both!(narrow_64_f16),
-        (true, false) => both!(narrow_64_bf16),
-        (false, true) => both!(narrow_128_f16),
-        (false, false) => both!(narrow_128_bf16),
-    }
-}
 
-/// The methods' conditions are those of [`Pass`], and `width` is the [`narrow_width`].
-impl Pass<'_> {
-    pub unsafe fn narrow_forward(&self, width: u32) -> Result<()> {
-        let blocks = self.batch.div_ceil(narrow_rows(width));
+    pub fn load(&self, device: &Device) -> Result<()> {
+        let entries = [&self.forward.entry, &self.backward.entry, &self.reduce.entry];
+        entries.into_iter().try_for_each(|entry| device.backend().load(entry))
+    }
+
+    /// # Safety
+    /// The conditions of `Pass`, for the network that these kernels are [`of`](Self::of).
+    pub unsafe fn forward(&self, stream: &Stream, layers: &[LayerMatrices]) -> Result<()> {
+        let args = args(layers);
+        let blocks = args.x.rows.div_ceil(narrow_rows(self.width));
         // SAFETY: the caller's conditions.
-        unsafe { self.stream.launch(kernels(self.network, width)[0], blocks, self.narrow_args()) }
+        unsafe { stream.launch(self.forward, blocks, args) }
     }
 
-    /// An empty batch has no parts, whose sums are zero.
-    pub unsafe fn narrow_backward(
+    /// An empty batch has no blocks, and the sum of no slices is zero.
+    ///
+    /// # Safety
+    /// As for [`Self::forward`].
+    pub unsafe fn backward(
         &self,
-        width: u32,
+        stream: &Stream,
+        layers: &[LayerMatrices],
         [dy, dx]: [Matrix; 2],
         workspace: &Workspace<'_>,
     ) -> Result<()> {
-        let resident =
-            narrow_blocks(width, true) * self.stream.device().backend().abilities().multiprocessors;
-        let blocks = resident.min(workspace.narrow_parts(width));
-        let mut args = NarrowArgs { dy, dx, ..self.narrow_args() };
-        for (layer, partials) in args.layers.iter_mut().zip(workspace.narrow_partials(width)) {
+        let blocks = self.resident_blocks(stream.device()).min(workspace.narrow_slices(self.width));
+        let mut args = NarrowArgs { dy, dx, ..args(layers) };
+        for (layer, partials) in args.layers.iter_mut().zip(workspace.narrow_partials(self.width)) {
             layer.partials = partials;
         }
-        // SAFETY: the caller's conditions, and the workspace has a part for each block.
+        // SAFETY: the caller's conditions, and the workspace has a slice for each block.
         unsafe {
-            self.stream.launch(kernels(self.network, width)[1], blocks, args)?;
-            self.layers.iter().zip(&args.layers).try_for_each(
-                |(layer, NarrowLayer { partials, .. })| {
-                    self.sum_parts(WEIGHT_GRAD, *partials, blocks, layer.grads)
-                },
-            )
+            stream.launch(self.backward, blocks, args)?;
+            for (layer, NarrowLayer { partials, .. }) in layers.iter().zip(args.layers) {
+                gemm::reduce(
+                    stream,
+                    (self.reduce, self.format),
+                    partials,
+                    [blocks, 1],
+                    layer.grads,
+                )?;
+            }
         }
+        Ok(())
     }
 
-    fn narrow_args(&self) -> NarrowArgs {
-        let layers = std::array::from_fn(|index| {
-            let layer = self.layers.get(index).unwrap_or(&self.layers[0]);
-            NarrowLayer {
-                weight: layer.weight,
-                epilogue: layer.epilogue,
-                partials: Partials::ABSENT,
-            }
-        });
-        let (x, depth) = (self.layers[0].input, self.layers.len() as u32);
-        NarrowArgs { x, dy: Matrix::ABSENT, dx: Matrix::ABSENT, depth, layers }
+    /// The blocks of the backward kernel that the device holds at once. Registers set one limit, and
+    /// on consumer cards shared memory sets a lower one.
+    fn resident_blocks(&self, device: &Device) -> u32 {
+        let (bounds, abilities) = (self.backward.entry.bounds, device.backend().abilities());
+        let fitting = abilities.shared_bytes_per_multiprocessor
+            / (bounds.shared_bytes + RESERVED_SHARED_BYTES);
+        fitting.clamp(1, bounds.min_blocks) * abilities.multiprocessors
     }
+}
+
+/// The argument of a forward pass.
+fn args(layers: &[LayerMatrices]) -> NarrowArgs {
+    let for_kernel = |index| {
+        let layer: &LayerMatrices = layers.get(index).unwrap_or(&layers[0]);
+        NarrowLayer {
+            weight: layer.weight,
+            y: layer.forward.c,
+            activate: layer.forward.epilogue,
+            saved: layer.derivative().saved,
+            partials: Partials::ABSENT,
+        }
+    };
+    let (x, depth, absent) = (layers[0].x, layers.len() as u32, Matrix::ABSENT);
+    NarrowArgs { x, dy: absent, dx: absent, depth, layers: std::array::from_fn(for_kernel) }
 }

@@ -1,9 +1,9 @@
 //! What an MLP computes, apart from any buffer or device.
 
-use fusedstep_kernels::abi::{CELL_BYTES, Format, MAX_EXTENT};
+use fusedstep_kernels::abi::{Format, MAX_EXTENT, MAX_NARROW_LAYERS};
 use fusedstep_kernels::rules::activation;
+use fusedstep_kernels::shapes::NARROW_WIDTHS;
 
-use super::space;
 use crate::{DType, Error, Result, settings};
 
 /// The function φ that follows a layer. A NaN passes through every one.
@@ -18,6 +18,12 @@ pub enum Activation {
     Sigmoid,
     /// `z·Φ(z)`, with the exact normal distribution Φ, as in `torch.nn.GELU()`.
     Gelu,
+    /// GELU's tanh approximation, as in `torch.nn.GELU(approximate="tanh")`.
+    GeluTanh,
+    /// `z / (1 + e⁻ᶻ)`, also called swish.
+    Silu,
+    /// `tanh z`.
+    Tanh,
 }
 
 /// An MLP's widths, element type and options.
@@ -98,7 +104,7 @@ impl Network {
         Self { last_activation: Some(activation), ..self }
     }
 
-    /// Lets an `f32` network round its products' inputs to 11 significant bits, and so run on
+    /// Lets an `f32` network round its GEMMs' inputs to 11 significant bits, and so run on
     /// tensor cores. Off by default, and other types ignore it.
     #[must_use]
     pub fn tf32(self, tf32: bool) -> Self {
@@ -138,28 +144,18 @@ impl Network {
         self.bias
     }
 
-    /// The elements that a forward pass needs: what it keeps for the backward one, and scratch. It
-    /// never falls as `batch` grows.
-    ///
-    /// # Errors
-    /// [`Error::TooLarge`] for a batch above 2³⁰, or a length that no memory could hold.
-    pub fn reserved_len(&self, batch: usize) -> Result<usize> {
-        space::reserved_len(self, checked_batch(batch)?)
-    }
-
-    /// The elements of scratch that a backward pass needs. Otherwise as [`Self::reserved_len`].
-    pub fn workspace_len(&self, batch: usize) -> Result<usize> {
-        space::workspace_len(self, checked_batch(batch)?)
-    }
-
     /// A layer's outputs and inputs.
     pub(super) fn shape(&self, layer: usize) -> [u32; 2] {
         [self.widths[layer + 1] as u32, self.widths[layer] as u32]
     }
 
-    /// The elements in a cell.
-    pub(super) fn lanes(&self) -> u32 {
-        CELL_BYTES / self.dtype.size() as u32
+    /// The width of the kernel that runs all of the layers, if one does.
+    pub(super) fn narrow_width(&self) -> Option<u32> {
+        if !self.fuse_layers || !self.format.is_half() || self.layers() > MAX_NARROW_LAYERS {
+            return None;
+        }
+        let holds = |&limit: &u32| self.widths.iter().all(|&width| width <= limit as usize);
+        NARROW_WIDTHS.into_iter().find(holds)
     }
 
     pub(super) fn activation_of(&self, layer: usize) -> activation::Activation {
@@ -169,6 +165,9 @@ impl Network {
             Activation::Relu => activation::Activation::Relu,
             Activation::Sigmoid => activation::Activation::Sigmoid,
             Activation::Gelu => activation::Activation::Gelu,
+            Activation::GeluTanh => activation::Activation::GeluTanh,
+            Activation::Silu => activation::Activation::Silu,
+            Activation::Tanh => activation::Activation::Tanh,
         }
     }
 }

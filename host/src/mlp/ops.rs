@@ -1,58 +1,9 @@
 //! An MLP's passes, on the caller's buffers.
 
-use super::Network;
 use super::bind::Binder;
+use super::network::Network;
+use super::tensors::{Backward, Forward, Linear};
 use crate::{Result, Stream, TensorMut, TensorRef};
-
-/// One layer's weight and bias, or their gradients.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Linear<Tensor> {
-    /// Outputs × inputs.
-    pub weight: Tensor,
-    /// One for each output, if the network has biases.
-    pub bias: Option<Tensor>,
-}
-
-impl<Tensor> Linear<Tensor> {
-    /// A layer with no bias.
-    pub fn new(weight: impl Into<Tensor>) -> Self {
-        Self { weight: weight.into(), bias: None }
-    }
-
-    /// Adds the bias.
-    #[must_use]
-    pub fn bias(self, bias: impl Into<Tensor>) -> Self {
-        Self { bias: Some(bias.into()), ..self }
-    }
-}
-
-/// A batch's tensors, going forward.
-#[derive(Debug)]
-pub struct Forward<'a> {
-    /// The input: batch × the first width.
-    pub x: TensorRef<'a>,
-    /// Receives the output: batch × the last width.
-    pub y: TensorMut<'a>,
-    /// Receives the hidden activations and scratch, in a private layout: at least
-    /// [`Network::reserved_len`].
-    pub reserved: TensorMut<'a>,
-}
-
-/// A batch's tensors, going backward. `x`, `y` and `reserved` are as the forward pass left them.
-#[derive(Debug)]
-pub struct Backward<'a> {
-    /// The input.
-    pub x: TensorRef<'a>,
-    /// The output.
-    pub y: TensorRef<'a>,
-    /// The hidden activations.
-    pub reserved: TensorRef<'a>,
-    /// The output's gradient.
-    pub dy: TensorRef<'a>,
-    /// Scratch, whose contents do not matter: at least [`Network::workspace_len`].
-    pub workspace: TensorMut<'a>,
-}
 
 /// The forward pass of a [`Network`].
 #[derive(Clone, Copy, Debug)]

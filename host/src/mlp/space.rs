@@ -1,213 +1,145 @@
 //! What lies where in the reserved space and the workspace. None of it depends on the device.
 
-use fusedstep_kernels::abi::{
-    CELL_BYTES, FORWARD, Format, INPUT_GRAD, Matrix, Partials, Product, WEIGHT_GRAD,
-};
+use fusedstep_kernels::abi::{Matrix, Partials};
 use fusedstep_kernels::shapes::narrow_rows;
 
-use super::Network;
-use super::narrow::narrow_width;
-use crate::{Error, Result, memory};
+use super::network::{Network, checked_batch};
+use crate::dense::Splits;
+use crate::gemm::{Cursor, MAX_SLICES, SplitK, SplitLimits};
+use crate::{Result, memory};
 
-/// Matrices start this far apart, so that tiles cover whole cache lines.
 const LINE_BYTES: u64 = memory::LINE_BYTES as u64;
 
-/// The most parts that a product is split into: a few for each multiprocessor.
-const MAX_PARTS: u32 = 384;
+/// 32 MiB is twice the partial sums of a GPU full of large tiles. Changing either limit would change
+/// the last bits of a network's results.
+const SPLIT_LIMITS: SplitLimits = SplitLimits { bytes: 32 << 20, waves: 2 };
 
-/// A part with fewer values of `k` takes longer to write and add up than to compute.
-const LEAST_PART_DEPTH: u32 = 256;
-
-/// Across fewer inputs or outputs than this, a product is too short to gain from splitting.
-const LEAST_SPLIT_WIDTH: u32 = 2048;
-
-/// The most that one product's parts take: twice what a GPU full of large tiles holds.
-const MAX_PARTIAL_BYTES: u64 = 32 << 20;
-
-/// Hands out matrices one after another. Their rows are padded to whole cells, so that a width
-/// like 1 or 10 does not keep a product from the fast kernels.
-#[derive(Clone, Copy)]
-struct Cursor<'a> {
-    network: &'a Network,
-    address: u64,
-}
-
-impl Cursor<'_> {
-    fn skip(&mut self, bytes: u64) {
-        self.address = self.address.saturating_add(bytes);
-    }
-
-    fn aligned(self) -> Self {
-        Self {
-            address: self.address.checked_next_multiple_of(LINE_BYTES).unwrap_or(u64::MAX),
-            ..self
+impl Network {
+    /// The elements that a forward pass needs: what it keeps for the backward one, and scratch. It
+    /// never falls as `batch` grows.
+    ///
+    /// # Errors
+    /// [`Error::TooLarge`](crate::Error::TooLarge) for a batch above 2³⁰, or a length that no
+    /// memory could hold.
+    pub fn reserved_len(&self, batch: usize) -> Result<usize> {
+        let mut reserved = Reserved::new(self, checked_batch(batch)?, 0);
+        (0..self.layers()).for_each(|layer| _ = reserved.take(layer));
+        match self.most_split_bytes(reserved.batch, |splits| splits.forward.bytes) {
+            0 => {}
+            // One more line lets the scratch be aligned in any buffer.
+            bytes => reserved.cursor.skip(LINE_BYTES + bytes),
         }
+        Ok(reserved.cursor.bytes("the reserved space, in bytes,")? / self.dtype().size())
     }
 
-    fn matrix(&mut self, shape: [u32; 2]) -> Matrix {
-        self.matrix_of(shape, self.network.dtype().size() as u64)
-    }
-
-    fn matrix_of(&mut self, [rows, columns]: [u32; 2], size: u64) -> Matrix {
-        let pitch = (u64::from(columns) * size).next_multiple_of(CELL_BYTES.into());
-        let address = self.address;
-        self.skip((u64::from(rows) * pitch).next_multiple_of(LINE_BYTES));
-        Matrix { address, pitch, rows, columns }
-    }
-
-    /// The first part's partial sums, of which the results take at least `least_bytes`.
-    fn partials(mut self, shape: [u32; 2], with_bias: bool, least_bytes: u64) -> Partials {
-        let size = if self.network.format == Format::F64 { 8 } else { 4 };
-        let results = self.matrix_of(shape, size);
-        self.address = self.address.max(results.address.saturating_add(least_bytes));
-        let bias = if with_bias { self.matrix_of([1, shape[0]], size) } else { Matrix::ABSENT };
-        Partials { results, bias, part_bytes: self.address - results.address }
-    }
-
-    /// The elements that a cursor from 0 has passed.
-    fn len(self, what: &'static str) -> Result<usize> {
-        let limit = isize::MAX as u64;
-        if self.address > limit {
-            return Err(Error::TooLarge { what, limit });
-        }
-        Ok(self.address as usize / self.network.dtype().size())
-    }
-}
-
-/// Where a product's partial sums go if it is split.
-#[derive(Clone, Copy)]
-pub struct Room {
-    pub partials: Partials,
-    /// 1 if it may not be split.
-    pub max_parts: u32,
-    /// What is set aside for it, which never falls as the batch grows.
-    bytes: u64,
-}
-
-impl Room {
-    fn new(cursor: Cursor<'_>, product: Product, layer: usize, batch: u32) -> Self {
-        let [outputs, inputs] = cursor.network.shape(layer);
-        let (shape, depth) = match product {
-            FORWARD => ([batch, outputs], inputs),
-            INPUT_GRAD => ([batch, inputs], outputs),
-            _ => ([outputs, inputs], batch),
+    /// The elements of scratch that a backward pass needs. Otherwise as [`Self::reserved_len`].
+    pub fn workspace_len(&self, batch: usize) -> Result<usize> {
+        // Starting one line in leaves room to align the workspace in any buffer.
+        let workspace = Workspace::new(self, checked_batch(batch)?, LINE_BYTES);
+        let (mut end, partial_bytes) = match self.narrow_width() {
+            Some(width) => {
+                let slice: u64 = workspace.narrow_partials(width).map(|of| of.slice_bytes).sum();
+                (workspace.dz[0], slice * u64::from(workspace.narrow_slices(width)))
+            }
+            None => {
+                (workspace.split_k, self.most_split_bytes(workspace.batch, Splits::backward_bytes))
+            }
         };
-        let is_long = product == WEIGHT_GRAD || depth >= LEAST_SPLIT_WIDTH;
-        let parts = if is_long { (depth / LEAST_PART_DEPTH).min(MAX_PARTS) } else { 1 };
-        let partials =
-            cursor.partials(shape, product == WEIGHT_GRAD && cursor.network.has_bias(), 0);
-        let wanted = partials.part_bytes.saturating_mul(if parts < 2 { 0 } else { parts.into() });
-        let bytes = wanted.min(MAX_PARTIAL_BYTES);
-        Self { partials, max_parts: (bytes / partials.part_bytes.max(1)).max(1) as u32, bytes }
+        end.skip(partial_bytes);
+        Ok(end.bytes("the workspace, in bytes,")? / self.dtype().size())
     }
 
-    /// The most that any layer's `product` sets aside.
-    fn most_bytes(network: &Network, product: Product, batch: u32) -> u64 {
-        let of_layer =
-            |layer| Self::new(Cursor { network, address: 0 }, product, layer, batch).bytes;
-        (0..network.layers()).map(of_layer).max().unwrap_or(0)
+    fn splits(&self, start: Cursor, layer: usize, batch: u32) -> Splits {
+        let [outputs, inputs] = self.shape(layer);
+        Splits::new((start, SPLIT_LIMITS), self.format, [batch, inputs, outputs], self.has_bias())
+    }
+
+    /// The most split-K scratch that any layer needs. The layers take turns in it.
+    fn most_split_bytes(&self, batch: u32, bytes: impl Fn(&Splits) -> u64) -> u64 {
+        let of_layer = |layer| bytes(&self.splits(Cursor { address: 0 }, layer, batch));
+        (0..self.layers()).map(of_layer).max().unwrap_or(0)
     }
 }
 
-/// The hidden layers' outputs, the slopes of any layer that saves them, and then a [`Room`].
+/// The hidden layers' outputs, the slopes of any layer that saves them, and then split-K scratch.
 ///
-/// Offsets count from the buffer's start, aligned or not, so that a copy of it is as good.
+/// Offsets count from the buffer's start, aligned or not, so a copy of the buffer at another
+/// address serves a backward pass as well.
 pub struct Reserved<'a> {
+    network: &'a Network,
     batch: u32,
-    cursor: Cursor<'a>,
+    cursor: Cursor,
 }
 
 impl<'a> Reserved<'a> {
     pub fn new(network: &'a Network, batch: u32, address: u64) -> Self {
-        Self { batch, cursor: Cursor { network, address } }
+        Self { network, batch, cursor: Cursor { address } }
     }
 
     /// A layer's output and slopes, if they are here. Ask for each layer in turn.
     pub fn take(&mut self, layer: usize) -> [Option<Matrix>; 2] {
-        let network = self.cursor.network;
-        let shape = [self.batch, network.shape(layer)[0]];
+        let network = self.network;
+        let (shape, size) = ([self.batch, network.shape(layer)[0]], network.format.size());
         let needed = [layer + 1 < network.layers(), network.activation_of(layer).saves_slope()];
-        needed.map(|needed| needed.then(|| self.cursor.matrix(shape)))
+        needed.map(|needed| needed.then(|| self.cursor.matrix(shape, size)))
     }
 
-    /// For a layer's forward product, once every layer has been taken.
-    pub fn room(&self, layer: usize) -> Room {
-        Room::new(self.cursor.aligned(), FORWARD, layer, self.batch)
+    /// For a layer's forward GEMM, once every layer has been taken.
+    pub fn split_k(&self, layer: usize) -> SplitK {
+        self.network.splits(self.cursor.aligned(), layer, self.batch).forward
     }
 }
 
-pub fn reserved_len(network: &Network, batch: u32) -> Result<usize> {
-    let mut reserved = Reserved::new(network, batch, 0);
-    (0..network.layers()).for_each(|layer| _ = reserved.take(layer));
-    match Room::most_bytes(network, FORWARD, batch) {
-        0 => {}
-        // A line more lets any buffer be aligned.
-        bytes => reserved.cursor.skip(LINE_BYTES + bytes),
-    }
-    reserved.cursor.len("the reserved space, in bytes,")
-}
-
-/// Layer by layer, it holds two `dZ` and a [`Room`]. With all layers in one kernel, it holds every
-/// layer's partial sums.
+/// Layer by layer, it holds two `dZ` and split-K scratch. With all layers in one kernel, it holds
+/// every layer's partial sums instead.
 pub struct Workspace<'a> {
+    network: &'a Network,
     batch: u32,
-    start: Cursor<'a>,
+    /// Where the `dZ` of even layers goes, and that of odd ones.
+    dz: [Cursor; 2],
+    split_k: Cursor,
 }
 
 impl<'a> Workspace<'a> {
+    /// This goes through all the layers once, so that no later question has to.
     pub fn new(network: &'a Network, batch: u32, address: u64) -> Self {
-        Self { batch, start: Cursor { network, address }.aligned() }
-    }
-
-    /// Where the `dZ` of even layers, those of odd ones, and the room begin.
-    fn area(&self, area: usize) -> Cursor<'a> {
-        let mut cursor = self.start;
-        for parity in 0..area {
-            let widths = cursor.network.widths().iter().skip(1 + parity).step_by(2);
-            cursor.matrix([self.batch, widths.max().map_or(0, |&width| width as u32)]);
-        }
-        cursor
+        let mut cursor = Cursor { address }.aligned();
+        let dz = [0, 1].map(|parity| {
+            let widest = network.widths().iter().skip(1 + parity).step_by(2).max();
+            let shape = [batch, widest.map_or(0, |&width| width as u32)];
+            Cursor { address: cursor.matrix(shape, network.format.size()).address }
+        });
+        Self { network, batch, dz, split_k: cursor }
     }
 
     pub fn dz(&self, layer: usize) -> Matrix {
-        self.area(layer % 2).matrix([self.batch, self.start.network.shape(layer)[0]])
+        let (mut start, network) = (self.dz[layer % 2], self.network);
+        start.matrix([self.batch, network.shape(layer)[0]], network.format.size())
     }
 
-    /// All products share one.
-    pub fn room(&self, product: Product, layer: usize) -> Room {
-        Room::new(self.area(2), product, layer, self.batch)
+    pub fn splits(&self, layer: usize) -> Splits {
+        self.network.splits(self.split_k, layer, self.batch)
     }
 
-    /// The most blocks that the kernel for `width` has room for, each with a part.
-    pub fn narrow_parts(&self, width: u32) -> u32 {
-        self.batch.div_ceil(narrow_rows(width)).min(MAX_PARTS)
+    /// The most blocks that the narrow kernel for `width` may have, each with its own slice.
+    pub fn narrow_slices(&self, width: u32) -> u32 {
+        self.batch.div_ceil(narrow_rows(width)).min(MAX_SLICES)
     }
 
-    /// Every layer's partial sums.
+    /// Every layer's partial sums. Between tiles, a block parks a whole `width` × `width` square of
+    /// accumulators in its slice of `dW`, so `db` comes after that.
     pub fn narrow_partials(&self, width: u32) -> impl Iterator<Item = Partials> {
-        let (mut cursor, parts) = (self.start, u64::from(self.narrow_parts(width)));
-        let (network, square) = (cursor.network, u64::from(4 * width * width));
+        let (mut cursor, network, slices) = (self.dz[0], self.network, self.narrow_slices(width));
         (0..network.layers()).map(move |layer| {
-            let partials = cursor.partials(network.shape(layer), network.has_bias(), square);
-            cursor.skip(parts * partials.part_bytes);
-            partials
+            let [outputs, inputs] = network.shape(layer);
+            let mut end = cursor;
+            let c = end.matrix([outputs, inputs], 4);
+            end.address = cursor.address.saturating_add((4 * width * width).into());
+            let sums_of_a =
+                if network.has_bias() { end.matrix([1, outputs], 4) } else { Matrix::ABSENT };
+            let slice_bytes = end.address - cursor.address;
+            cursor.skip(u64::from(slices) * slice_bytes);
+            Partials { c, sums_of_a, slice_bytes }
         })
     }
-}
-
-pub fn workspace_len(network: &Network, batch: u32) -> Result<usize> {
-    // Starting a line in lets any buffer be aligned.
-    let workspace = Workspace::new(network, batch, LINE_BYTES);
-    let (mut end, partial_bytes) = match narrow_width(network) {
-        Some(width) => {
-            let part_bytes: u64 = workspace.narrow_partials(width).map(|of| of.part_bytes).sum();
-            (workspace.start, part_bytes * u64::from(workspace.narrow_parts(width)))
-        }
-        None => {
-            let most = |product| Room::most_bytes(network, product, batch);
-            (workspace.area(2), most(INPUT_GRAD).max(most(WEIGHT_GRAD)))
-        }
-    };
-    end.skip(partial_bytes);
-    end.len("the workspace, in bytes,")
 }

@@ -3,11 +3,11 @@
 /// The most rows or columns in a [`Matrix`], which leaves room to round them up in an `i32`.
 pub const MAX_EXTENT: u32 = 1 << 30;
 
-/// The widest access of the hardware, and so the unit in which matrices move.
-pub const CELL_BYTES: u32 = 16;
+/// The widest load or store of one thread. Matrices move in vectors of this size.
+pub const VECTOR_BYTES: u32 = 16;
 
-/// A row-major matrix. Under the launch contract its elements are live and aligned, and have the
-/// kernel's type unless the field says otherwise.
+/// A strided row-major matrix, or the first of a batch of them. Under the launch contract its
+/// elements are live and aligned, and have the kernel's type unless the field says otherwise.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 #[allow(missing_docs)]
@@ -15,13 +15,21 @@ pub struct Matrix {
     pub address: u64,
     /// The bytes from one row to the next.
     pub pitch: u64,
+    /// The bytes from one matrix of a batch to the next: 0 if the whole batch shares this one.
+    pub batch_stride: u64,
     pub rows: u32,
     pub columns: u32,
 }
 
 impl Matrix {
     /// No matrix. It has no elements, so reading it gives zeros, and writing it does nothing.
-    pub const ABSENT: Self = Self { address: 0, pitch: 0, rows: 0, columns: 0 };
+    pub const ABSENT: Self = Self::new(0, [0, 0], 0);
+
+    /// A single matrix.
+    #[inline(always)]
+    pub const fn new(address: u64, [rows, columns]: [u32; 2], pitch: u64) -> Self {
+        Self { address, pitch, batch_stride: 0, rows, columns }
+    }
 
     /// Whether there is a matrix, even one with no rows.
     #[inline(always)]
@@ -29,10 +37,16 @@ impl Matrix {
         self.columns != 0
     }
 
-    /// Whether every row starts on a multiple of [`CELL_BYTES`].
+    /// Whether every row, in every matrix of the batch, starts on a multiple of [`VECTOR_BYTES`].
     #[inline(always)]
     pub fn is_aligned(&self) -> bool {
-        (self.address | self.pitch).is_multiple_of(CELL_BYTES as u64)
+        (self.address | self.pitch | self.batch_stride).is_multiple_of(VECTOR_BYTES as u64)
+    }
+
+    /// Matrix number `index` of the batch.
+    #[inline(always)]
+    pub fn in_batch(&self, index: u32) -> Self {
+        Self { address: self.address + u64::from(index) * self.batch_stride, ..*self }
     }
 
     /// The address of an element of `size` bytes, whether or not the matrix reaches it.
@@ -42,11 +56,11 @@ impl Matrix {
     }
 }
 
-/// A [`Matrix`] of half precision as Hopper's copy engine knows it: the driver's `CUtensorMap`.
-/// The engine moves boxes of 64 columns, swizzled in shared memory as a `Tile` is.
+/// A batch of half-precision [`Matrix`]es, described for TMA: the driver's `CUtensorMap`. TMA moves
+/// boxes of 64 columns, with the 128-byte swizzle that a `Tile` has in shared memory.
 ///
 /// It must lie at a multiple of 64. rustc cannot align an argument past 16, so maps come first in
-/// theirs, and `cargo xtask build-ptx` aligns that.
+/// a kernel's argument, and `cargo xtask build-ptx` aligns that.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct TensorMap(pub [u64; 16]);
@@ -57,4 +71,39 @@ impl TensorMap {
 
     /// The columns of a box: 128 bytes, the span of the swizzle.
     pub const BOX_COLUMNS: u32 = 64;
+    /// The rows of an operand's box: what one warpgroup multiplies.
+    pub const OPERAND_BOX_ROWS: u32 = 64;
+    /// The rows of a result's box: what one warp holds.
+    pub const RESULT_BOX_ROWS: u32 = 16;
+}
+
+/// How a GEMM's operands are stored. Every GEMM is `C[m, n] = Σₖ A(m, k)·B(n, k)`.
+pub trait Layout: Copy + 'static {
+    /// For `A` and for `B`: whether it is MN-major, with a row in memory for each `k`. Otherwise it
+    /// is K-major, with a row for each `m` or `n`.
+    const MN_MAJOR: [bool; 2];
+}
+
+/// `C = A·Bᵀ`: `A` is stored `m` × `k`, and `B` is `n` × `k`.
+#[derive(Clone, Copy, Debug)]
+pub enum NT {}
+
+/// `C = A·B`: `A` is stored `m` × `k`, and `B` is `k` × `n`.
+#[derive(Clone, Copy, Debug)]
+pub enum NN {}
+
+/// `C = Aᵀ·B`: `A` is stored `k` × `m`, and `B` is `k` × `n`.
+#[derive(Clone, Copy, Debug)]
+pub enum TN {}
+
+impl Layout for NT {
+    const MN_MAJOR: [bool; 2] = [false, false];
+}
+
+impl Layout for NN {
+    const MN_MAJOR: [bool; 2] = [false, true];
+}
+
+impl Layout for TN {
+    const MN_MAJOR: [bool; 2] = [true, true];
 }

@@ -16,14 +16,16 @@
 //! 4. What a kernel writes overlaps nothing else that it touches, except that an element-wise
 //!    output may be exactly one of the same tensor's inputs.
 //! 5. Every [`Matrix`] is live, aligned to its element and shaped as its field says, and every
-//!    [`TensorMap`] in use describes one. A product that [runs beside](HopperArgs::is_independent)
+//!    [`TensorMap`] in use describes one. A GEMM that [runs beside](HopperArgs::is_independent)
 //!    another counts as one kernel with it for the rule above.
 
 mod control;
 mod cross_entropy;
+mod dense;
 mod divisor;
 mod embedding;
 mod gated;
+mod gemm;
 mod linear;
 mod matrix;
 mod mlp;
@@ -41,9 +43,11 @@ mod weight_norm;
 
 pub use control::*;
 pub use cross_entropy::*;
+pub use dense::*;
 pub use divisor::*;
 pub use embedding::*;
 pub use gated::*;
+pub use gemm::*;
 pub use linear::*;
 pub use matrix::*;
 pub use mlp::*;

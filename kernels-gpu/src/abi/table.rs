@@ -43,6 +43,16 @@ impl Format {
         matches!(self, Self::F16 | Self::Bf16)
     }
 
+    /// The bytes of an element.
+    #[inline(always)]
+    pub const fn size(self) -> u32 {
+        match self {
+            Self::F16 | Self::Bf16 => 2,
+            Self::F32 => 4,
+            Self::F64 => 8,
+        }
+    }
+
     /// The least magnitude that becomes infinite when it is stored.
     #[inline(always)]
     pub const fn overflow_threshold(self) -> f32 {

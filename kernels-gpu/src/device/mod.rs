@@ -10,7 +10,7 @@
 //! | `counter` | counters through which blocks wait for earlier ones |
 //! | `copy` | asynchronous copies to shared memory |
 //! | `matrix` | a warp's matrix instructions |
-//! | `hopper` | the bulk copy engine, its barriers, pairs of blocks, and a warpgroup's products |
+//! | `hopper` | TMA, mbarriers, clusters, `wgmma` and programmatic dependent launch |
 //! | `convert` | pairs of half-precision numbers, rounded to nearest even |
 //! | `math` | IEEE square root and fused multiply-add, the upper half of a product, and fast approximations |
 
@@ -32,7 +32,7 @@ pub use chosen::{
 /// Threads in a warp.
 pub const WARP_SIZE: u32 = 32;
 
-/// What a warpgroup's product takes its operands in: 64 rows of 128 bytes.
+/// The unit in which `wgmma` takes its operands: 64 rows of 128 bytes.
 pub const PANEL_BYTES: u32 = 64 * 128;
 
 /// What will be read after a wide load, which decides what the L2 cache keeps.
@@ -45,3 +45,7 @@ pub enum Reuse {
     /// The rest of their 256 bytes.
     Nearby,
 }
+
+/// An mbarrier, by the offset of its 8 aligned bytes in shared memory.
+#[derive(Clone, Copy)]
+pub struct Mbarrier(pub u32);

@@ -6,10 +6,12 @@
 pub mod compact;
 pub mod control;
 pub mod cross_entropy;
+pub mod dense;
 #[cfg(feature = "layers")]
 pub mod embedding;
 #[cfg(feature = "layers")]
 pub mod gated;
+pub mod gemm;
 pub mod lamb;
 pub mod linear;
 pub mod mlp;

@@ -1,147 +1,162 @@
-//! The kernels of matrix products and of the MLP.
+//! The kernels of a dense layer's three GEMMs, and the MLP's own.
+
+// `Identity` has no fields. C has no such struct, but both sides of a launch are Rust.
+#![allow(improper_ctypes_definitions)]
 
 use crate::abi::*;
-use crate::entry::mlp;
+use crate::entry::gemm::{self, mma, reduce::reduce, scalar, thin};
+use crate::entry::mlp::{narrow, output_grad::output_grad};
 use crate::kernel::kernels;
 use crate::rules::{Bf16, F16};
 use crate::shapes::*;
 
-/// A Hopper product as a function of its argument alone. A shape cannot be a generic parameter.
-macro_rules! on_hopper {
-    ($type:ty, $product:expr, $shape:expr) => {
-        |args| mlp::hopper::product::<$type, $product, { $shape.eights() }>(args, $shape)
+/// A Hopper GEMM as a function of its argument alone. A tile's shape cannot be a generic parameter.
+macro_rules! hopper {
+    ($type:ty, $shape:expr) => {
+        |args| gemm::hopper::gemm::<$type, _, _, { $shape.fragments_across() }>(args, $shape)
     };
 }
 
 kernels! {
-    /// An MLP's products in true `f32`.
+    /// GEMMs in true `f32`.
     scalar_f32 {
-        forward(ProductArgs) = mlp::scalar::product::<f32, 8, FORWARD>, SCALAR.portable(1);
-        input_grad(ProductArgs) = mlp::scalar::product::<f32, 8, INPUT_GRAD>, SCALAR.portable(1);
-        weight_grad(ProductArgs) = mlp::scalar::product::<f32, 8, WEIGHT_GRAD>, SCALAR.portable(2);
+        forward(GemmArgs<NT, Activate>) = scalar::gemm::<f32, _, _, 8>, SCALAR.portable(1);
+        input_grad(GemmArgs<NN, ActivationGrad>) = scalar::gemm::<f32, _, _, 8>, SCALAR.portable(1);
+        weight_grad(GemmArgs<TN, Identity>) = scalar::gemm::<f32, _, _, 8>, SCALAR.portable(2);
     }
-    /// An MLP's products in true `f64`.
+    /// GEMMs in true `f64`.
     scalar_f64 {
-        forward(ProductArgs) = mlp::scalar::product::<f64, 4, FORWARD>, SCALAR.portable(1);
-        input_grad(ProductArgs) = mlp::scalar::product::<f64, 4, INPUT_GRAD>, SCALAR.portable(1);
-        weight_grad(ProductArgs) = mlp::scalar::product::<f64, 4, WEIGHT_GRAD>, SCALAR.portable(2);
+        forward(GemmArgs<NT, Activate>) = scalar::gemm::<f64, _, _, 4>, SCALAR.portable(1);
+        input_grad(GemmArgs<NN, ActivationGrad>) = scalar::gemm::<f64, _, _, 4>, SCALAR.portable(1);
+        weight_grad(GemmArgs<TN, Identity>) = scalar::gemm::<f64, _, _, 4>, SCALAR.portable(2);
     }
-    /// The products of an MLP's layer with very few outputs, in `f32`.
+    /// GEMMs in `f32` for a layer with very few outputs.
     thin_f32 {
-        forward(ProductArgs) = mlp::thin::forward::<f32>, DIRECT;
-        input_grad(ProductArgs) = mlp::thin::input_grad::<f32>, DIRECT;
-        weight_grad(ProductArgs) = mlp::thin::weight_grad::<f32>, DIRECT;
+        forward(GemmArgs<NT, Activate>) = thin::small_n::<f32, _>, DIRECT;
+        input_grad(GemmArgs<NN, ActivationGrad>) = thin::small_k::<f32, _>, DIRECT;
+        weight_grad(GemmArgs<TN, Identity>) = thin::small_m::<f32, _>, DIRECT;
     }
-    /// The products of an MLP's layer with very few outputs, in `f64`.
+    /// GEMMs in `f64` for a layer with very few outputs.
     thin_f64 {
-        forward(ProductArgs) = mlp::thin::forward::<f64>, DIRECT;
-        input_grad(ProductArgs) = mlp::thin::input_grad::<f64>, DIRECT;
-        weight_grad(ProductArgs) = mlp::thin::weight_grad::<f64>, DIRECT;
+        forward(GemmArgs<NT, Activate>) = thin::small_n::<f64, _>, DIRECT;
+        input_grad(GemmArgs<NN, ActivationGrad>) = thin::small_k::<f64, _>, DIRECT;
+        weight_grad(GemmArgs<TN, Identity>) = thin::small_m::<f64, _>, DIRECT;
     }
-    /// An MLP's products in `f16`, with `mma.sync`.
+    /// GEMMs in `f16`, with `mma.sync`.
     mma_f16 {
-        forward(ProductArgs) = mlp::mma::product::<F16, FORWARD>, MMA.portable(2);
-        input_grad(ProductArgs) = mlp::mma::product::<F16, INPUT_GRAD>, MMA.portable(2);
-        weight_grad(ProductArgs) = mlp::mma::product::<F16, WEIGHT_GRAD>, MMA.portable(2);
+        forward(GemmArgs<NT, Activate>) = mma::gemm::<F16, _, _>, MMA.portable(2);
+        input_grad(GemmArgs<NN, ActivationGrad>) = mma::gemm::<F16, _, _>, MMA.portable(2);
+        weight_grad(GemmArgs<TN, Identity>) = mma::gemm::<F16, _, _>, MMA.portable(2);
     }
-    /// An MLP's products in `bf16`, with `mma.sync`.
+    /// GEMMs in `bf16`, with `mma.sync`.
     mma_bf16 {
-        forward(ProductArgs) = mlp::mma::product::<Bf16, FORWARD>, MMA.portable(2);
-        input_grad(ProductArgs) = mlp::mma::product::<Bf16, INPUT_GRAD>, MMA.portable(2);
-        weight_grad(ProductArgs) = mlp::mma::product::<Bf16, WEIGHT_GRAD>, MMA.portable(2);
+        forward(GemmArgs<NT, Activate>) = mma::gemm::<Bf16, _, _>, MMA.portable(2);
+        input_grad(GemmArgs<NN, ActivationGrad>) = mma::gemm::<Bf16, _, _>, MMA.portable(2);
+        weight_grad(GemmArgs<TN, Identity>) = mma::gemm::<Bf16, _, _>, MMA.portable(2);
     }
-    /// An MLP's products in TF32, with `mma.sync`.
+    /// GEMMs in TF32, with `mma.sync`.
     mma_tf32 {
-        forward(ProductArgs) = mlp::mma::product::<f32, FORWARD>, MMA.portable(2);
-        input_grad(ProductArgs) = mlp::mma::product::<f32, INPUT_GRAD>, MMA.portable(2);
-        weight_grad(ProductArgs) = mlp::mma::product::<f32, WEIGHT_GRAD>, MMA.portable(1);
+        forward(GemmArgs<NT, Activate>) = mma::gemm::<f32, _, _>, MMA.portable(2);
+        input_grad(GemmArgs<NN, ActivationGrad>) = mma::gemm::<f32, _, _>, MMA.portable(2);
+        weight_grad(GemmArgs<TN, Identity>) = mma::gemm::<f32, _, _>, MMA.portable(1);
     }
-    /// An MLP's products in `f16` on Hopper, in large tiles.
+    /// GEMMs in `f16` on Hopper, in large tiles.
     hopper_large_f16 {
-        forward(HopperArgs) = on_hopper!(F16, FORWARD, HOPPER_LARGE), HOPPER_LARGE.hopper();
-        input_grad(HopperArgs) = on_hopper!(F16, INPUT_GRAD, HOPPER_LARGE), HOPPER_LARGE.hopper();
-        weight_grad(HopperArgs) = on_hopper!(F16, WEIGHT_GRAD, HOPPER_LARGE), HOPPER_LARGE.hopper();
+        forward(HopperArgs<NT, Activate>) = hopper!(F16, HOPPER_LARGE), HOPPER_LARGE.hopper();
+        input_grad(HopperArgs<NN, ActivationGrad>) = hopper!(F16, HOPPER_LARGE), HOPPER_LARGE.hopper();
+        weight_grad(HopperArgs<TN, Identity>) = hopper!(F16, HOPPER_LARGE), HOPPER_LARGE.hopper();
     }
-    /// An MLP's products in `f16` on Hopper, in medium tiles.
+    /// GEMMs in `f16` on Hopper, in medium tiles.
     hopper_medium_f16 {
-        forward(HopperArgs) = on_hopper!(F16, FORWARD, HOPPER_MEDIUM), HOPPER_MEDIUM.hopper();
-        input_grad(HopperArgs) = on_hopper!(F16, INPUT_GRAD, HOPPER_MEDIUM), HOPPER_MEDIUM.hopper();
-        weight_grad(HopperArgs) = on_hopper!(F16, WEIGHT_GRAD, HOPPER_MEDIUM), HOPPER_MEDIUM.hopper();
+        forward(HopperArgs<NT, Activate>) = hopper!(F16, HOPPER_MEDIUM), HOPPER_MEDIUM.hopper();
+        input_grad(HopperArgs<NN, ActivationGrad>) = hopper!(F16, HOPPER_MEDIUM), HOPPER_MEDIUM.hopper();
+        weight_grad(HopperArgs<TN, Identity>) = hopper!(F16, HOPPER_MEDIUM), HOPPER_MEDIUM.hopper();
     }
-    /// An MLP's products in `f16` on Hopper, in small tiles.
+    /// GEMMs in `f16` on Hopper, in small tiles.
     hopper_small_f16 {
-        forward(HopperArgs) = on_hopper!(F16, FORWARD, HOPPER_SMALL), HOPPER_SMALL.hopper();
-        input_grad(HopperArgs) = on_hopper!(F16, INPUT_GRAD, HOPPER_SMALL), HOPPER_SMALL.hopper();
-        weight_grad(HopperArgs) = on_hopper!(F16, WEIGHT_GRAD, HOPPER_SMALL), HOPPER_SMALL.hopper();
+        forward(HopperArgs<NT, Activate>) = hopper!(F16, HOPPER_SMALL), HOPPER_SMALL.hopper();
+        input_grad(HopperArgs<NN, ActivationGrad>) = hopper!(F16, HOPPER_SMALL), HOPPER_SMALL.hopper();
+        weight_grad(HopperArgs<TN, Identity>) = hopper!(F16, HOPPER_SMALL), HOPPER_SMALL.hopper();
     }
-    /// An MLP's products in `f16` on Hopper, in tiny tiles.
+    /// GEMMs in `f16` on Hopper, in tiny tiles.
     hopper_tiny_f16 {
-        forward(HopperArgs) = on_hopper!(F16, FORWARD, HOPPER_TINY), HOPPER_TINY.hopper();
-        input_grad(HopperArgs) = on_hopper!(F16, INPUT_GRAD, HOPPER_TINY), HOPPER_TINY.hopper();
-        weight_grad(HopperArgs) = on_hopper!(F16, WEIGHT_GRAD, HOPPER_TINY), HOPPER_TINY.hopper();
+        forward(HopperArgs<NT, Activate>) = hopper!(F16, HOPPER_TINY), HOPPER_TINY.hopper();
+        input_grad(HopperArgs<NN, ActivationGrad>) = hopper!(F16, HOPPER_TINY), HOPPER_TINY.hopper();
+        weight_grad(HopperArgs<TN, Identity>) = hopper!(F16, HOPPER_TINY), HOPPER_TINY.hopper();
     }
-    /// An MLP's products in `bf16` on Hopper, in large tiles.
+    /// GEMMs in `bf16` on Hopper, in large tiles.
     hopper_large_bf16 {
-        forward(HopperArgs) = on_hopper!(Bf16, FORWARD, HOPPER_LARGE), HOPPER_LARGE.hopper();
-        input_grad(HopperArgs) = on_hopper!(Bf16, INPUT_GRAD, HOPPER_LARGE), HOPPER_LARGE.hopper();
-        weight_grad(HopperArgs) = on_hopper!(Bf16, WEIGHT_GRAD, HOPPER_LARGE), HOPPER_LARGE.hopper();
+        forward(HopperArgs<NT, Activate>) = hopper!(Bf16, HOPPER_LARGE), HOPPER_LARGE.hopper();
+        input_grad(HopperArgs<NN, ActivationGrad>) = hopper!(Bf16, HOPPER_LARGE), HOPPER_LARGE.hopper();
+        weight_grad(HopperArgs<TN, Identity>) = hopper!(Bf16, HOPPER_LARGE), HOPPER_LARGE.hopper();
     }
-    /// An MLP's products in `bf16` on Hopper, in medium tiles.
+    /// GEMMs in `bf16` on Hopper, in medium tiles.
     hopper_medium_bf16 {
-        forward(HopperArgs) = on_hopper!(Bf16, FORWARD, HOPPER_MEDIUM), HOPPER_MEDIUM.hopper();
-        input_grad(HopperArgs) = on_hopper!(Bf16, INPUT_GRAD, HOPPER_MEDIUM), HOPPER_MEDIUM.hopper();
-        weight_grad(HopperArgs) = on_hopper!(Bf16, WEIGHT_GRAD, HOPPER_MEDIUM), HOPPER_MEDIUM.hopper();
+        forward(HopperArgs<NT, Activate>) = hopper!(Bf16, HOPPER_MEDIUM), HOPPER_MEDIUM.hopper();
+        input_grad(HopperArgs<NN, ActivationGrad>) = hopper!(Bf16, HOPPER_MEDIUM), HOPPER_MEDIUM.hopper();
+        weight_grad(HopperArgs<TN, Identity>) = hopper!(Bf16, HOPPER_MEDIUM), HOPPER_MEDIUM.hopper();
     }
-    /// An MLP's products in `bf16` on Hopper, in small tiles.
+    /// GEMMs in `bf16` on Hopper, in small tiles.
     hopper_small_bf16 {
-        forward(HopperArgs) = on_hopper!(Bf16, FORWARD, HOPPER_SMALL), HOPPER_SMALL.hopper();
-        input_grad(HopperArgs) = on_hopper!(Bf16, INPUT_GRAD, HOPPER_SMALL), HOPPER_SMALL.hopper();
-        weight_grad(HopperArgs) = on_hopper!(Bf16, WEIGHT_GRAD, HOPPER_SMALL), HOPPER_SMALL.hopper();
+        forward(HopperArgs<NT, Activate>) = hopper!(Bf16, HOPPER_SMALL), HOPPER_SMALL.hopper();
+        input_grad(HopperArgs<NN, ActivationGrad>) = hopper!(Bf16, HOPPER_SMALL), HOPPER_SMALL.hopper();
+        weight_grad(HopperArgs<TN, Identity>) = hopper!(Bf16, HOPPER_SMALL), HOPPER_SMALL.hopper();
     }
-    /// An MLP's products in `bf16` on Hopper, in tiny tiles.
+    /// GEMMs in `bf16` on Hopper, in tiny tiles.
     hopper_tiny_bf16 {
-        forward(HopperArgs) = on_hopper!(Bf16, FORWARD, HOPPER_TINY), HOPPER_TINY.hopper();
-        input_grad(HopperArgs) = on_hopper!(Bf16, INPUT_GRAD, HOPPER_TINY), HOPPER_TINY.hopper();
-        weight_grad(HopperArgs) = on_hopper!(Bf16, WEIGHT_GRAD, HOPPER_TINY), HOPPER_TINY.hopper();
+        forward(HopperArgs<NT, Activate>) = hopper!(Bf16, HOPPER_TINY), HOPPER_TINY.hopper();
+        input_grad(HopperArgs<NN, ActivationGrad>) = hopper!(Bf16, HOPPER_TINY), HOPPER_TINY.hopper();
+        weight_grad(HopperArgs<TN, Identity>) = hopper!(Bf16, HOPPER_TINY), HOPPER_TINY.hopper();
+    }
+    /// The ends of split-K GEMMs in `f32`.
+    split_k_f32 {
+        forward(ReduceArgs<Activate>) = reduce::<f32, _>, DIRECT;
+        input_grad(ReduceArgs<ActivationGrad>) = reduce::<f32, _>, DIRECT;
+        weight_grad(ReduceArgs<Identity>) = reduce::<f32, _>, DIRECT;
+    }
+    /// The ends of split-K GEMMs in `f64`.
+    split_k_f64 {
+        forward(ReduceArgs<Activate>) = reduce::<f64, _>, DIRECT;
+        input_grad(ReduceArgs<ActivationGrad>) = reduce::<f64, _>, DIRECT;
+        weight_grad(ReduceArgs<Identity>) = reduce::<f64, _>, DIRECT;
+    }
+    /// The ends of split-K GEMMs in `f16`.
+    split_k_f16 {
+        forward(ReduceArgs<Activate>) = reduce::<F16, _>, DIRECT;
+        input_grad(ReduceArgs<ActivationGrad>) = reduce::<F16, _>, DIRECT;
+        weight_grad(ReduceArgs<Identity>) = reduce::<F16, _>, DIRECT;
+    }
+    /// The ends of split-K GEMMs in `bf16`.
+    split_k_bf16 {
+        forward(ReduceArgs<Activate>) = reduce::<Bf16, _>, DIRECT;
+        input_grad(ReduceArgs<ActivationGrad>) = reduce::<Bf16, _>, DIRECT;
+        weight_grad(ReduceArgs<Identity>) = reduce::<Bf16, _>, DIRECT;
     }
     /// All layers of an MLP in `f16` that is at most 64 wide.
     narrow_64_f16 {
-        forward(NarrowArgs) = mlp::narrow::forward::<F16, 2, 8>, narrow(64, false);
-        backward(NarrowArgs) = mlp::narrow::backward::<F16, 2, 8, 4>, narrow(64, true);
+        forward(NarrowArgs) = narrow::forward::<F16, 2, 8>, narrow(64, false);
+        backward(NarrowArgs) = narrow::backward::<F16, 2, 8, 4>, narrow(64, true);
     }
     /// All layers of an MLP in `f16` that is at most 128 wide.
     narrow_128_f16 {
-        forward(NarrowArgs) = mlp::narrow::forward::<F16, 1, 16>, narrow(128, false);
-        backward(NarrowArgs) = mlp::narrow::backward::<F16, 1, 16, 16>, narrow(128, true);
+        forward(NarrowArgs) = narrow::forward::<F16, 1, 16>, narrow(128, false);
+        backward(NarrowArgs) = narrow::backward::<F16, 1, 16, 16>, narrow(128, true);
     }
     /// All layers of an MLP in `bf16` that is at most 64 wide.
     narrow_64_bf16 {
-        forward(NarrowArgs) = mlp::narrow::forward::<Bf16, 2, 8>, narrow(64, false);
-        backward(NarrowArgs) = mlp::narrow::backward::<Bf16, 2, 8, 4>, narrow(64, true);
+        forward(NarrowArgs) = narrow::forward::<Bf16, 2, 8>, narrow(64, false);
+        backward(NarrowArgs) = narrow::backward::<Bf16, 2, 8, 4>, narrow(64, true);
     }
     /// All layers of an MLP in `bf16` that is at most 128 wide.
     narrow_128_bf16 {
-        forward(NarrowArgs) = mlp::narrow::forward::<Bf16, 1, 16>, narrow(128, false);
-        backward(NarrowArgs) = mlp::narrow::backward::<Bf16, 1, 16, 16>, narrow(128, true);
+        forward(NarrowArgs) = narrow::forward::<Bf16, 1, 16>, narrow(128, false);
+        backward(NarrowArgs) = narrow::backward::<Bf16, 1, 16, 16>, narrow(128, true);
     }
-    /// An MLP's last `dZ`, and the sums of its split products, in `f32`.
-    mlp_f32 {
-        output_grad(OutputGradArgs) = mlp::output_grad::output_grad::<f32>, DIRECT;
-        sum_parts(SumPartsArgs) = mlp::sum_parts::sum_parts::<f32>, DIRECT;
-    }
-    /// An MLP's last `dZ`, and the sums of its split products, in `f64`.
-    mlp_f64 {
-        output_grad(OutputGradArgs) = mlp::output_grad::output_grad::<f64>, DIRECT;
-        sum_parts(SumPartsArgs) = mlp::sum_parts::sum_parts::<f64>, DIRECT;
-    }
-    /// An MLP's last `dZ`, and the sums of its split products, in `f16`.
-    mlp_f16 {
-        output_grad(OutputGradArgs) = mlp::output_grad::output_grad::<F16>, DIRECT;
-        sum_parts(SumPartsArgs) = mlp::sum_parts::sum_parts::<F16>, DIRECT;
-    }
-    /// An MLP's last `dZ`, and the sums of its split products, in `bf16`.
-    mlp_bf16 {
-        output_grad(OutputGradArgs) = mlp::output_grad::output_grad::<Bf16>, DIRECT;
-        sum_parts(SumPartsArgs) = mlp::sum_parts::sum_parts::<Bf16>, DIRECT;
+    /// An MLP's last `dZ`.
+    mlp {
+        output_grad_f32(OutputGradArgs) = output_grad::<f32>, DIRECT;
+        output_grad_f64(OutputGradArgs) = output_grad::<f64>, DIRECT;
+        output_grad_f16(OutputGradArgs) = output_grad::<F16>, DIRECT;
+        output_grad_bf16(OutputGradArgs) = output_grad::<Bf16>, DIRECT;
     }
 }

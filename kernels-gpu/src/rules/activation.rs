@@ -22,13 +22,16 @@ pub enum Activation {
     Relu,
     Sigmoid,
     Gelu,
+    GeluTanh,
+    Silu,
+    Tanh,
 }
 
 impl Activation {
     /// Whether the forward pass must save `dy/dz`, because it does not follow from `y`.
     #[inline(always)]
     pub fn saves_slope(self) -> bool {
-        self == Self::Gelu
+        matches!(self, Self::Gelu | Self::GeluTanh | Self::Silu)
     }
 
     /// Whether it is cheap enough to repeat for every register of a tile.

@@ -6,8 +6,15 @@ use std::fmt;
 use fusedstep::DType;
 use fusedstep::mlp::{Activation, Network};
 
-pub const ACTIVATIONS: [Activation; 4] =
-    [Activation::Relu, Activation::None, Activation::Sigmoid, Activation::Gelu];
+pub const ACTIVATIONS: [Activation; 7] = [
+    Activation::Relu,
+    Activation::None,
+    Activation::Sigmoid,
+    Activation::Gelu,
+    Activation::Tanh,
+    Activation::Silu,
+    Activation::GeluTanh,
+];
 
 /// An element type, and how it is multiplied.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -16,7 +16,7 @@ use crate::support::{Values, state_type};
 
 type Matrix = Array2<Interval>;
 
-/// The error allowed in a sigmoid, in Φ or in GELU's slope, in gaps above 1.
+/// The error allowed in a sigmoid, a tanh, Φ or a saved slope, in gaps above 1.
 const FUNCTION_ERROR: f64 = 4.0;
 
 fn sigmoid(z: f64) -> f64 {
@@ -33,6 +33,29 @@ fn gelu(z: f64) -> f64 {
 
 fn gelu_slope(z: f64) -> f64 {
     normal_distribution(z) + z * (-z * z / 2.0).exp() / (2.0 * PI).sqrt()
+}
+
+fn silu(z: f64) -> f64 {
+    z * sigmoid(z)
+}
+
+fn silu_slope(z: f64) -> f64 {
+    sigmoid(z) * (1.0 + z * sigmoid(-z))
+}
+
+/// The tanh in GELU's approximation, and the slope of its argument.
+fn inner_tanh(z: f64) -> (f64, f64) {
+    let factor = (2.0 / PI).sqrt();
+    ((factor * (z + 0.044_715 * z.powi(3))).tanh(), factor * (1.0 + 0.134_145 * z * z))
+}
+
+fn gelu_tanh(z: f64) -> f64 {
+    z / 2.0 * (1.0 + inner_tanh(z).0)
+}
+
+fn gelu_tanh_slope(z: f64) -> f64 {
+    let (tanh, inner_slope) = inner_tanh(z);
+    (1.0 + tanh + z * (1.0 - tanh * tanh) * inner_slope) / 2.0
 }
 
 /// How a case computes.
@@ -68,7 +91,14 @@ impl Arithmetic {
             Activation::None => z,
             Activation::Relu => Interval { low: z.low.max(0.0), high: z.high.max(0.0) },
             Activation::Sigmoid => z.through(sigmoid, 0.25, error).rounded(self.stored),
+            Activation::Tanh => {
+                z.through(f64::tanh, 1.0, error * z.size().min(1.0)).rounded(self.stored)
+            }
             Activation::Gelu => z.through(gelu, 1.13, error * z.size()).rounded(self.stored),
+            Activation::GeluTanh => {
+                z.through(gelu_tanh, 1.13, error * z.size()).rounded(self.stored)
+            }
+            Activation::Silu => z.through(silu, 1.1, error * z.size()).rounded(self.stored),
             other => unimplemented!("{other:?}"),
         }
     }
@@ -76,13 +106,20 @@ impl Arithmetic {
     /// dY·φ′.
     fn dz(&self, activation: Activation, dy: Interval, z: Interval, y: Interval) -> Interval {
         let (zero, error) = (Interval::point(0.0), FUNCTION_ERROR * self.epsilon);
+        // In these slopes 1 − σ is multiplied by up to `z·u′`, until σ rounds to 1.
+        let gate_error = |factor: f64| error * (1.0 + factor * z.size().min(40.0));
         let slope = match activation {
             Activation::None => return dy,
             Activation::Relu if y.low > 0.0 => return dy,
             Activation::Relu if y.high > 0.0 => return dy.or(zero),
             Activation::Relu => return zero,
             Activation::Sigmoid => y.through(|y| y * (1.0 - y), 1.0, self.epsilon * y.size()),
+            Activation::Tanh => y.through(|y| 1.0 - y * y, 2.0, self.epsilon),
             Activation::Gelu => z.through(gelu_slope, 0.8, error).rounded(self.stored),
+            Activation::GeluTanh => {
+                z.through(gelu_tanh_slope, 0.8, gate_error(2.0)).rounded(self.stored)
+            }
+            Activation::Silu => z.through(silu_slope, 0.5, gate_error(1.0)).rounded(self.stored),
             other => unimplemented!("{other:?}"),
         };
         dy.times(slope, 2.0 * self.epsilon).rounded(self.stored)
@@ -164,6 +201,8 @@ fn the_functions_have_their_tabulated_values() {
         (sigmoid(1.0), 0.731_058_578_630_004_9),
         (gelu(1.0), 0.841_344_746_068_542_9),
         (gelu(-2.0), -0.045_500_263_896_358_42),
+        (silu_slope(1.0), 0.927_670_511_871_486_7),
+        (gelu_tanh(1.0), 0.841_191_990_608_276_8),
         (gelu_slope(1.0), 1.083_315_470_587_686_3),
     ] {
         approx::assert_abs_diff_eq!(found, known, epsilon = 1e-15);

@@ -24,10 +24,10 @@ type EncodeTiled = unsafe extern "C" fn(
     element: c_uint,
     rank: c_uint,
     address: u64,
-    extents: &[u64; 2],
-    pitch: &u64,
-    box_extents: &[u32; 2],
-    element_strides: &[u32; 2],
+    extents: &[u64; 3],
+    strides: &[u64; 2],
+    box_extents: &[u32; 3],
+    element_strides: &[u32; 3],
     interleave: c_uint,
     swizzle: c_uint,
     l2_fetch: c_uint,
@@ -89,19 +89,19 @@ impl Hopper {
     }
 
     /// The context must be current.
-    pub fn tensor_map(&self, matrix: Matrix, box_rows: u32) -> Result<TensorMap> {
+    pub fn tensor_map(&self, matrix: Matrix, batch: u32, box_rows: u32) -> Result<TensorMap> {
         let mut map = AlignedMap(TensorMap::UNUSED);
-        // SAFETY: the arrays are as long as a rank of 2 needs, and the address is not followed.
+        // SAFETY: the arrays are as long as a rank of 3 needs, and the address is not followed.
         unsafe {
             (self.encode_tiled)(
                 &mut map,
                 ELEMENTS_OF_2_BYTES,
-                2,
+                3,
                 matrix.address,
-                &[matrix.columns.into(), matrix.rows.into()],
-                &matrix.pitch,
-                &[TensorMap::BOX_COLUMNS, box_rows],
-                &[1, 1],
+                &[matrix.columns.into(), matrix.rows.into(), batch.into()],
+                &[matrix.pitch, matrix.batch_stride],
+                &[TensorMap::BOX_COLUMNS, box_rows, 1],
+                &[1, 1, 1],
                 NOT_INTERLEAVED,
                 SWIZZLE_128_BYTES,
                 FETCH_256_BYTES,

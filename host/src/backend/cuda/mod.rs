@@ -36,10 +36,10 @@ impl Backend for Cuda {
         self.0.abilities
     }
 
-    fn tensor_map(&self, matrix: Matrix, box_rows: u32) -> Result<TensorMap> {
+    fn tensor_map(&self, matrix: Matrix, batch: u32, box_rows: u32) -> Result<TensorMap> {
         let _current = self.0.enter()?;
         let hopper = self.0.hopper.as_ref().expect("only Hopper's kernels take tensor maps");
-        hopper.tensor_map(matrix, box_rows)
+        hopper.tensor_map(matrix, batch, box_rows)
     }
 
     fn allocate(&self, space: Space, bytes: usize) -> Result<Option<u64>> {

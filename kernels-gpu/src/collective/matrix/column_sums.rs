@@ -1,42 +1,48 @@
-//! The sums down a tile's columns, which are a layer's `db`.
+//! The sums down the columns of tiles in shared memory.
 
-use super::cell::{Cell, Values};
 use super::tile::Tile;
+use super::vector::{Values, Vector};
 use crate::abi::Matrix;
 use crate::collective::reduce;
 use crate::device::{WARP_SIZE, afresh, thread, warp};
 use crate::rules::{Real, Stored};
 
-/// A warp's sums of some neighbouring columns. A team of lanes goes down each cell's worth.
+/// A warp's sums of some neighbouring columns. Each vector of columns has a team of lanes,
+/// which take the rows in turn.
 pub struct ColumnSums<T: Stored> {
     sums: Values<T>,
-    /// This lane's first column in the tile.
-    column: u32,
+    /// The lanes in a team.
     team: u32,
 }
 
 impl<T: Stored> ColumnSums<T> {
-    const LANES: usize = Cell::<T>::LANES as usize;
+    const LEN: usize = Vector::<T>::LEN as usize;
 
-    /// For the `columns` from `first` on, which are 2 or 4 cells.
+    /// The block's warps lie side by side, and each has `columns`, which are 2 or 4 vectors.
     #[inline(always)]
-    pub fn new(first: u32, columns: u32) -> Self {
-        let team = WARP_SIZE / (columns / Cell::<T>::LANES);
-        let column = first + warp::lane_id() / team * Cell::<T>::LANES;
-        Self { sums: [T::Real::ZERO; 8], column, team }
+    pub fn new(columns: u32) -> Self {
+        Self { sums: [T::Real::ZERO; 8], team: WARP_SIZE / (columns / Vector::<T>::LEN) }
+    }
+
+    /// This lane's first row and column in a tile. It is worked out anew each time, because the
+    /// main loops have no register to keep it in.
+    #[inline(always)]
+    fn first(&self) -> [u32; 2] {
+        let rank = afresh(thread::thread_idx_x());
+        [rank % self.team, rank / self.team * Vector::<T>::LEN]
     }
 
     /// # Safety
     /// The tile is filled, and nothing is writing it.
     #[inline(always)]
     pub unsafe fn add(&mut self, tile: &Tile<T>) {
-        let row = afresh(thread::thread_idx_x()) % self.team;
+        let first = self.first();
         for round in 0..tile.rows / self.team {
-            let offset = tile.at_from([row, self.column], [round * self.team, 0]);
+            let offset = tile.at_from(first, [round * self.team, 0]);
             // SAFETY: the caller's conditions.
-            let values = unsafe { Cell::<T>::load_shared(offset) }.values();
-            for lane in 0..Self::LANES {
-                self.sums[lane] = self.sums[lane] + values[lane];
+            let values = unsafe { Vector::<T>::load_shared(offset) }.values();
+            for i in 0..Self::LEN {
+                self.sums[i] = self.sums[i] + values[i];
             }
         }
     }
@@ -48,16 +54,16 @@ impl<T: Stored> ColumnSums<T> {
     #[inline(always)]
     pub unsafe fn store<Out: Stored<Real = T::Real>>(&self, out: &Matrix, left: u32) {
         // SAFETY: the caller's condition.
-        let totals = unsafe { reduce::lanes_of_each(self.sums, Self::LANES, self.team) };
+        let totals = unsafe { reduce::lanes_of_each(self.sums, Self::LEN, self.team) };
         if !warp::lane_id().is_multiple_of(self.team) {
             return;
         }
-        for cell in 0..Cell::<T>::LANES / Cell::<Out>::LANES {
-            let first = cell * Cell::<Out>::LANES;
-            let at = [0, left + self.column + first];
-            // SAFETY: the caller's conditions, and one lane of the team is left.
+        for vector in 0..Vector::<T>::LEN / Vector::<Out>::LEN {
+            let first = vector * Vector::<Out>::LEN;
+            let at = [0, left + self.first()[1] + first];
+            // SAFETY: the caller's conditions, and only one lane of the team gets here.
             unsafe {
-                Cell::<Out>::from_fn(|lane| totals[first as usize + lane]).store(out, at);
+                Vector::<Out>::from_fn(|i| totals[first as usize + i]).store(out, at);
             }
         }
     }

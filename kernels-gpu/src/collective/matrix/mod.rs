@@ -1,9 +1,11 @@
-//! Tiled matrix products: what moves their operands, multiplies them and holds their results.
+//! The pieces of a tiled matrix product: what moves its operands, multiplies them and holds its
+//! results. `entry::gemm` assembles them into kernels.
 
-pub mod cell;
+pub mod accumulator;
 pub mod column_sums;
 pub mod job;
 pub mod pipeline;
 pub mod ring;
-pub mod sums;
+pub mod row_broadcast;
 pub mod tile;
+pub mod vector;

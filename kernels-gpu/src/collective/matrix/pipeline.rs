@@ -1,56 +1,57 @@
-//! The main loop of the portable products: `cp.async` fills later stages while one is multiplied.
+//! The main loop of the portable GEMMs: `cp.async` fills later stages while one is multiplied.
 
 use super::job::Job;
 use super::tile::{Tile, swapped_if};
-use crate::abi::{Product, ProductArgs, transposed};
+use crate::abi::{Layout, Matrix};
 use crate::device::{afresh, copy, opaque, thread};
 use crate::rules::Stored;
-use crate::shapes::Shape;
+use crate::shapes::TileShape;
 
-/// Shows `multiply` the tiles of `A` and `B` for each of the job's steps. `AHEAD` is two less than
-/// the stages. When it returns, shared memory is free.
+/// Calls `multiply` with the tiles of `A` and `B` for each of the job's steps. `AHEAD` is two less
+/// than the number of stages. When it returns, shared memory is free.
 ///
 /// # Safety
 /// Every thread of the block makes this call, under the launch contract.
 #[inline(always)]
-pub unsafe fn each_step<T: Stored, const PRODUCT: Product, const AHEAD: u32>(
-    args: &ProductArgs,
-    shape: Shape,
+pub unsafe fn each_step<T: Stored, L: Layout, const AHEAD: u32>(
+    [a, b]: [&Matrix; 2],
+    shape: TileShape,
     job: &Job,
     mut multiply: impl FnMut(&Tile<T>, &Tile<T>),
 ) {
-    let [a_transposed, b_transposed] = transposed(PRODUCT);
-    let operands = |stage: u32| {
-        let a = Tile::<T>::operand(stage * shape.stage_bytes(), shape.rows, a_transposed);
-        (Tile::<T>::operand(a.end(), shape.columns, b_transposed), a)
-    };
-    // A round loads one step into `stage`, and multiplies the oldest, which is in the next.
+    // With an MN-major `A`, which it may also sum, the kernel for half types has no registers to
+    // spare. It computes most of its addresses again at each step.
+    let is_tight = L::MN_MAJOR[0] && T::STORED_AS.is_half();
+    // Each round loads a step into `stage`, and multiplies the oldest step, in the stage after it.
     let (lead, mut stage) = (AHEAD + 1, 0);
     let mut step = job.steps.start;
     while opaque(step) < job.steps.end + lead {
         copy::wait::<AHEAD>();
-        // SAFETY: the caller's conditions. The barrier shows everyone the oldest step, and ends
-        // the last round's reads of `stage`.
+        // SAFETY: the caller's conditions. The barrier makes the oldest step visible to every
+        // thread, and ends the last round's reads of `stage`.
         unsafe {
             thread::sync_threads();
             if step < job.steps.end {
-                let ((b, a), k) = (operands(stage), step * Tile::<T>::STEP);
-                a.fill(
-                    thread::thread_idx_x(),
-                    &args.a,
-                    swapped_if(a_transposed, [job.corner[0], k]),
-                );
-                b.fill(
-                    thread::thread_idx_x(),
-                    &args.b,
-                    swapped_if(b_transposed, [job.corner[1], k]),
-                );
+                let (tiles, k) = (Tile::<T>::stage::<L>(shape, stage), step * Tile::<T>::STEP);
+                let fill = |which: usize, operand: &Matrix| {
+                    let corner = swapped_if(L::MN_MAJOR[which], [job.corner[which], k]);
+                    let rank = thread::thread_idx_x();
+                    let rank = if is_tight && which == 0 { afresh(rank) } else { rank };
+                    tiles[which].fill_with(
+                        rank,
+                        &operand.in_batch(job.batch_index),
+                        corner,
+                        is_tight,
+                    );
+                };
+                fill(0, a);
+                fill(1, b);
             }
         }
         copy::commit();
         stage = if stage == lead { 0 } else { stage + 1 };
         if step >= job.steps.start + lead {
-            let (b, a) = operands(afresh(stage));
+            let [a, b] = Tile::stage::<L>(shape, afresh(stage));
             multiply(&a, &b);
         }
         step += 1;

@@ -1,56 +1,83 @@
-//! Hopper's stages, which one warp fills and the others multiply, each at its own pace.
+//! Hopper's pipeline: a ring of stages in shared memory, which a producer warp fills through TMA
+//! while consumer warps multiply, each at its own pace.
+//!
+//! ```text
+//! shared memory:  | stage 0: A, B | stage 1 | … | each consumer's results | mbarriers |
+//! ```
 
-use crate::device::hopper::{is_leader, pair, phase};
-use crate::device::warp;
-use crate::shapes::Shape;
+use super::tile::Tile;
+use crate::abi::{Layout, TensorMap};
+use crate::device::hopper::{cluster, is_leader, mbarrier};
+use crate::device::{Mbarrier, warp};
+use crate::rules::Stored;
+use crate::shapes::TileShape;
 
-/// One warp's place in the ring. Each stage has a barrier that says it is full, and one that says
-/// it is free. Their phases end once a lap. In a cluster, a stage is free once it is in both blocks.
+/// One warp's place in the ring. Each stage has an mbarrier that says it is full, and one that says
+/// it is empty. Their phases flip once a lap. In a cluster, a stage is empty only once it is in both
+/// blocks, because a multicast load writes to both.
 ///
-/// For every unsafe method: the launch has [`Shape::hopper`]'s bounds, a barrier for the cluster has
-/// followed [`Self::init`], and all lanes of the warp make the call.
+/// For every unsafe method: the launch has [`TileShape::hopper`]'s bounds, a barrier for the cluster
+/// has followed [`Self::init`], and all lanes of the warp make the call.
 #[derive(Clone, Copy)]
 pub struct Ring {
-    shape: Shape,
+    shape: TileShape,
     stage: u32,
     lap_parity: u32,
 }
 
 impl Ring {
     #[inline(always)]
-    pub fn new(shape: Shape) -> Self {
+    pub fn new(shape: TileShape) -> Self {
         Self { shape, stage: 0, lap_parity: 0 }
     }
 
-    /// Sets up the ring's barriers and the warps' own. Thread `rank` does its share.
+    /// Sets up the stages' mbarriers and the consumers' own. Thread `rank` does one of them.
     ///
     /// # Safety
-    /// The launch has [`Shape::hopper`]'s bounds, and nothing else is using the barriers.
+    /// The launch has [`TileShape::hopper`]'s bounds, and nothing else is using the mbarriers.
     #[inline(always)]
     pub unsafe fn init(self, rank: u32) {
-        let (stages, warps) = (self.shape.stages, self.shape.rows / 16);
-        if rank < 2 * stages + warps {
-            let arrivals = if rank < stages { warps * self.shape.cluster } else { 1 };
+        let (stages, consumers) = (self.shape.stages, self.shape.consumer_warps());
+        if rank < 2 * stages + consumers {
+            let arrivals = if rank < stages { consumers * self.shape.cluster } else { 1 };
             // SAFETY: the caller's conditions.
-            unsafe { phase::init(self.barrier(rank), arrivals) };
+            unsafe { mbarrier::init(self.mbarrier(rank), arrivals) };
         }
     }
 
     #[inline(always)]
-    fn barrier(self, index: u32) -> u32 {
-        self.shape.hopper_barriers() + 8 * index
+    fn mbarrier(self, index: u32) -> Mbarrier {
+        Mbarrier(self.shape.mbarriers_offset() + 8 * index)
     }
 
-    /// A barrier for a multiplying warp's own loads.
     #[inline(always)]
-    pub fn own_barrier(self, warp: u32) -> u32 {
-        self.barrier(2 * self.shape.stages + warp)
+    fn empty(self) -> Mbarrier {
+        self.mbarrier(self.stage)
     }
 
-    /// Where the stage's operands are.
     #[inline(always)]
-    pub fn offset(self) -> u32 {
-        self.stage * self.shape.stage_bytes()
+    fn full(self) -> Mbarrier {
+        self.mbarrier(self.shape.stages + self.stage)
+    }
+
+    /// The mbarrier for a consumer warp's own loads.
+    #[inline(always)]
+    pub fn own_mbarrier(self, warp: u32) -> Mbarrier {
+        self.mbarrier(2 * self.shape.stages + warp)
+    }
+
+    /// The tile in which a consumer warp stages its results.
+    #[inline(always)]
+    pub fn own_results<T: Stored>(self, warp: u32) -> Tile<T> {
+        let (shape, rows) = (self.shape, TensorMap::RESULT_BOX_ROWS);
+        let offset = shape.stages * shape.stage_bytes() + warp * rows * shape.columns * 2;
+        Tile::new(offset, [rows, shape.columns])
+    }
+
+    /// This stage's tiles of `A` and `B`.
+    #[inline(always)]
+    pub fn operands<T: Stored, L: Layout>(self) -> [Tile<T>; 2] {
+        Tile::stage::<L>(self.shape, self.stage)
     }
 
     #[inline(always)]
@@ -61,16 +88,16 @@ impl Ring {
         }
     }
 
-    /// Waits until the stage is free, and has one lane `load` all its bytes through a barrier.
+    /// Waits until the stage is empty. One lane then calls `load`, which must load all the stage's
+    /// bytes and count them at the mbarrier that it is given.
     #[inline(always)]
-    pub unsafe fn fill(self, load: impl FnOnce(u32)) {
-        let full = self.barrier(self.shape.stages + self.stage);
-        // SAFETY: the type's conditions. On the first lap there is no phase to wait for.
+    pub unsafe fn fill(self, load: impl FnOnce(Mbarrier)) {
+        // SAFETY: the type's conditions. On the first lap the wait returns at once.
         unsafe {
-            phase::wait(self.barrier(self.stage), self.lap_parity ^ 1);
+            mbarrier::wait(self.empty(), self.lap_parity ^ 1);
             if is_leader() {
-                phase::arrive_expecting(full, self.shape.stage_bytes());
-                load(full);
+                mbarrier::arrive_expecting(self.full(), self.shape.stage_bytes());
+                load(self.full());
             }
             warp::sync_warp();
         }
@@ -79,7 +106,7 @@ impl Ring {
     #[inline(always)]
     pub unsafe fn wait_until_full(self) {
         // SAFETY: the type's conditions.
-        unsafe { phase::wait(self.barrier(self.shape.stages + self.stage), self.lap_parity) };
+        unsafe { mbarrier::wait(self.full(), self.lap_parity) };
     }
 
     /// Says that this warp has finished with the stage.
@@ -89,8 +116,10 @@ impl Ring {
         unsafe {
             warp::sync_warp();
             if is_leader() {
-                let free = self.barrier(self.stage);
-                if self.shape.cluster == 1 { phase::arrive(free) } else { pair::arrive(free) }
+                match self.shape.cluster {
+                    1 => mbarrier::arrive(self.empty()),
+                    _ => cluster::arrive(self.empty()),
+                }
             }
         }
     }

@@ -2,16 +2,16 @@
 
 use core::marker::PhantomData;
 
-use super::cell::Cell;
-use crate::abi::{CELL_BYTES, Matrix};
-use crate::device::{Reuse, WARP_SIZE, copy, opaque};
+use super::vector::Vector;
+use crate::abi::{Layout, Matrix, VECTOR_BYTES};
+use crate::device::{Reuse, WARP_SIZE, afresh, copy, opaque};
 use crate::rules::Stored;
-use crate::shapes::{STEP_BYTES, THREADS};
+use crate::shapes::{STEP_BYTES, THREADS, TileShape};
 
 /// `rows` × `columns` elements, as panels side by side that are each [`STEP_BYTES`] wide.
 ///
-/// In a panel, cell `c` of row `r` lies at position `c ^ r % 8`. Eight cells along a row or down a
-/// column then fall in different banks. Hopper's copy engine and `wgmma` use this same swizzle.
+/// In a panel, vector `c` of row `r` lies at position `c ^ r % 8`. Eight vectors along a row or
+/// down a column then fall in different banks. This is the 128-byte swizzle of TMA and `wgmma`.
 pub struct Tile<T> {
     offset: u32,
     pub rows: u32,
@@ -20,66 +20,88 @@ pub struct Tile<T> {
 }
 
 impl<T: Stored> Tile<T> {
-    /// The columns of a panel, which are also the values of `k` in one step of a product.
-    pub const STEP: u32 = STEP_BYTES / Cell::<T>::SIZE;
+    /// The columns of a panel, which are also the values of `k` in one step of a GEMM.
+    pub const STEP: u32 = STEP_BYTES / Vector::<T>::SIZE;
 
-    /// At `offset`, a multiple of 1,024, with rows in eights and columns in whole panels.
+    /// `offset` is a multiple of 1,024, `rows` a multiple of 8, and `columns` whole panels.
     #[inline(always)]
     pub fn new(offset: u32, [rows, columns]: [u32; 2]) -> Self {
         Self { offset, rows, columns, element: PhantomData }
     }
 
-    /// One step of an operand that has `extent` values of `m` or `n`.
+    /// The tiles of `A` and `B` in one of a GEMM's stages, which start at offset 0.
     #[inline(always)]
-    pub fn operand(offset: u32, extent: u32, transposed: bool) -> Self {
-        Self::new(offset, swapped_if(transposed, [extent, Self::STEP]))
+    pub fn stage<L: Layout>(shape: TileShape, stage: u32) -> [Self; 2] {
+        let extents = |which: usize, extent| swapped_if(L::MN_MAJOR[which], [extent, Self::STEP]);
+        let a = Self::new(stage * shape.stage_bytes(), extents(0, shape.rows));
+        let b = Self::new(a.end(), extents(1, shape.columns));
+        [a, b]
+    }
+
+    /// The offset of its first element.
+    #[inline(always)]
+    pub fn start(&self) -> u32 {
+        self.offset
     }
 
     /// The offset just past it.
     #[inline(always)]
     pub fn end(&self) -> u32 {
-        self.offset + self.rows * self.columns * Cell::<T>::SIZE
+        self.offset + self.rows * self.columns * Vector::<T>::SIZE
     }
 
     /// The offset of an element.
     #[inline(always)]
     pub fn at(&self, [row, column]: [u32; 2]) -> u32 {
-        let (panel, byte) = (column / Self::STEP, column % Self::STEP * Cell::<T>::SIZE);
-        self.offset + (byte ^ (row % 8 * CELL_BYTES)) + (panel * self.rows + row) * STEP_BYTES
+        let (panel, byte) = (column / Self::STEP, column % Self::STEP * Vector::<T>::SIZE);
+        self.offset + (byte ^ (row % 8 * VECTOR_BYTES)) + (panel * self.rows + row) * STEP_BYTES
     }
 
-    /// The offset of the element `by` on from `first`, where the sum carries no bit of a column or
-    /// of a row's place in its eight. A constant `by` then costs one exclusive or, at most.
+    /// The offset of the element at `first + by`. The two columns must have no set bit in common,
+    /// and nor must the two rows modulo 8. The swizzle then distributes over the sum, so a constant
+    /// `by` costs at most one exclusive or.
     #[inline(always)]
     pub fn at_from(&self, first: [u32; 2], by: [u32; 2]) -> u32 {
         let step = Self::new(0, [self.rows, self.columns]).at(by);
         opaque(opaque(self.at(first)) ^ (step % STEP_BYTES)) + step / STEP_BYTES * STEP_BYTES
     }
 
-    /// Starts filling it from `corner` of `matrix` on, with zeros outside that. [`copy::wait`] and
-    /// a barrier end it.
+    /// Starts filling it from `corner` of `matrix` on, with zeros outside the matrix. It is filled
+    /// after [`copy::wait`] and a barrier.
     ///
     /// # Safety
     /// All [`THREADS`] make this call, with their `rank`s, and none uses the tile meanwhile. The
-    /// matrix is live and of `T`, and nothing is writing it. `corner` is the start of a cell.
+    /// matrix is live and of `T`, and nothing is writing it. `corner` is the start of a vector.
     #[inline(always)]
     pub unsafe fn fill(&self, rank: u32, matrix: &Matrix, corner: [u32; 2]) {
-        let (team, size) = (Team::block(rank, self.rows), Cell::<T>::SIZE);
-        // SAFETY: the caller's conditions. Each cell falls to one thread, which copies only bytes
+        // SAFETY: the caller's conditions.
+        unsafe { self.fill_with(rank, matrix, corner, false) }
+    }
+
+    /// Like [`Self::fill`]. If the kernel `is_tight` on registers, none of them holds the addresses
+    /// that only a tile at the matrix's edge needs.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub unsafe fn fill_with(&self, rank: u32, matrix: &Matrix, corner: [u32; 2], is_tight: bool) {
+        let (team, size) = (Team::block(rank, self.rows), Vector::<T>::SIZE);
+        // SAFETY: the caller's conditions. Each vector falls to one thread, which copies only bytes
         // that the matrix has.
         unsafe {
             if self.is_wholly_in(matrix, corner) {
                 return self.each_address(team, matrix, corner, |offset, address| {
-                    copy::start(offset, address, CELL_BYTES)
+                    copy::start(offset, address, VECTOR_BYTES)
                 });
             }
-            team.each_cell::<T>(self.columns, |at| {
+            let rank = if is_tight { afresh(rank) } else { rank };
+            Team::block(rank, self.rows).each_vector::<T>(self.columns, |at| {
                 let from @ [row, column] = moved(corner, at);
                 if matrix.is_aligned() {
-                    let bytes = Cell::<T>::lanes_in(matrix, from) * size;
+                    let bytes = Vector::<T>::len_in(matrix, from) * size;
                     copy::start(self.at(at), matrix.address_of(row, column, size), bytes);
                 } else {
-                    Cell::<T>::load(matrix, from).store_shared(self.at(at));
+                    Vector::<T>::load(matrix, from).store_shared(self.at(at));
                 }
             });
         }
@@ -92,26 +114,26 @@ impl<T: Stored> Tile<T> {
     /// team uses that part of it.
     #[inline(always)]
     pub unsafe fn drain(&self, team: Team, matrix: &Matrix, corner: [u32; 2], reuse: Reuse) {
-        // SAFETY: the caller's conditions, and each cell falls to one thread.
+        // SAFETY: the caller's conditions, and each vector falls to one thread.
         unsafe {
             if self.is_wholly_in(matrix, corner) {
                 return self.each_address(team, matrix, corner, |offset, address| {
-                    Cell::<T>::load_shared(offset).store_aligned(address, reuse);
+                    Vector::<T>::load_shared(offset).store_aligned(address, reuse);
                 });
             }
-            team.each_cell::<T>(self.columns_in(matrix, corner), |at| {
-                Cell::<T>::load_shared(self.at(at)).store(matrix, moved(corner, at));
+            team.each_vector::<T>(self.columns_in(matrix, corner), |at| {
+                Vector::<T>::load_shared(self.at(at)).store(matrix, moved(corner, at));
             });
         }
     }
 
-    /// A power of two, at least 16, that covers the columns that the matrix has.
+    /// How many of the tile's columns the matrix has, rounded up to a power of two of at least 16.
     #[inline(always)]
     pub fn columns_in(&self, matrix: &Matrix, [_, left]: [u32; 2]) -> u32 {
         matrix.columns.saturating_sub(left).min(self.columns).next_power_of_two().max(16)
     }
 
-    /// Whether every cell is inside the matrix, and aligned there.
+    /// Whether every vector is inside the matrix, and aligned there.
     #[inline(always)]
     fn is_wholly_in(&self, matrix: &Matrix, [top, left]: [u32; 2]) -> bool {
         matrix.is_aligned()
@@ -119,7 +141,7 @@ impl<T: Stored> Tile<T> {
             & (left + self.columns <= matrix.columns)
     }
 
-    /// Calls `visit` with the offset and the address of each of this thread's cells, unrolled.
+    /// Calls `visit` with the offset and the address of each of this thread's vectors, unrolled.
     #[inline(always)]
     fn each_address(
         &self,
@@ -128,9 +150,9 @@ impl<T: Stored> Tile<T> {
         corner: [u32; 2],
         visit: impl Fn(u32, u64),
     ) {
-        let (first, down) = team.first_cell::<T>(self.columns);
+        let (first, down) = team.first_vector::<T>(self.columns);
         let [row, column] = moved(corner, first);
-        let mut address = matrix.address_of(row, column, Cell::<T>::SIZE);
+        let mut address = matrix.address_of(row, column, Vector::<T>::SIZE);
         for round in 0..team.rows / down {
             visit(self.at_from(first, [round * down, 0]), address);
             address += u64::from(down) * matrix.pitch;
@@ -138,7 +160,7 @@ impl<T: Stored> Tile<T> {
     }
 }
 
-/// Threads that share out the cells in some rows of a tile.
+/// Threads that share out the vectors in some rows of a tile.
 #[derive(Clone, Copy)]
 pub struct Team {
     pub top: u32,
@@ -159,22 +181,22 @@ impl Team {
         Self { top, rows, threads: WARP_SIZE, rank: lane }
     }
 
-    /// This thread's first cell among `columns`, a power of two, and the rows down to its next.
+    /// This thread's first vector among `columns`, a power of two, and the rows down to its next.
     #[inline(always)]
-    fn first_cell<T: Stored>(self, columns: u32) -> ([u32; 2], u32) {
-        let (rank, across) = (self.rank, columns / Cell::<T>::LANES);
+    fn first_vector<T: Stored>(self, columns: u32) -> ([u32; 2], u32) {
+        let (rank, across) = (self.rank, columns / Vector::<T>::LEN);
         let shift = across.trailing_zeros();
         (
-            [self.top + (rank >> shift), (rank & (across - 1)) * Cell::<T>::LANES],
+            [self.top + (rank >> shift), (rank & (across - 1)) * Vector::<T>::LEN],
             self.threads >> shift,
         )
     }
 
-    /// Calls `visit` with the position of each of this thread's cells among the first `columns`, a
+    /// Calls `visit` with the position of each of this thread's vectors among the first `columns`, a
     /// power of two. The loop is not unrolled.
     #[inline(always)]
-    pub fn each_cell<T: Stored>(self, columns: u32, mut visit: impl FnMut([u32; 2])) {
-        let ([mut row, column], down) = self.first_cell::<T>(columns);
+    pub fn each_vector<T: Stored>(self, columns: u32, mut visit: impl FnMut([u32; 2])) {
+        let ([mut row, column], down) = self.first_vector::<T>(columns);
         while opaque(row) < self.top + self.rows {
             visit([row, column]);
             row += down;

@@ -11,8 +11,8 @@ pub unsafe fn load(offset: u32, transpose: bool) -> [u32; 4] {
     let (row, word) = (warp::lane_id() as usize / 4, warp::lane_id() as usize % 4);
     // SAFETY: the emulator checks the offset.
     scheduler::exchange(unsafe { shared::load_wide(offset) }, |rows| {
-        from_fn(|square| {
-            let rows = &rows[8 * square..];
+        from_fn(|fragment| {
+            let rows = &rows[8 * fragment..];
             let half = |from: usize| rows[from][row / 2] >> (16 * (row % 2)) & 0xffff;
             if transpose { half(2 * word) | half(2 * word + 1) << 16 } else { rows[row][word] }
         })

@@ -204,8 +204,8 @@ pub mod convert {
         join(pair.map(|value| f16::from_f32(value).to_bits()))
     }
 
-    pub fn pack_relu(format: crate::abi::Format, pair: [f32; 2]) -> u32 {
-        let pair = pair.map(crate::rules::activation::relu);
+    pub fn pack_non_negative(format: crate::abi::Format, pair: [f32; 2]) -> u32 {
+        let pair = pair.map(|value| if value <= 0.0 { 0.0 } else { value });
         if format == crate::abi::Format::F16 { pack_f16(pair) } else { pack_bf16(pair) }
     }
 

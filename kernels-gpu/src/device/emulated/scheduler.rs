@@ -167,7 +167,7 @@ impl Machine {
             });
             copy::COPIES.with(Pending::forget_all);
             hopper::STORES.with(Pending::forget_all);
-            hopper::PRODUCTS.with(Pending::forget_all);
+            hopper::WGMMAS.with(Pending::forget_all);
             let stacks = self.stacks.drain(self.stacks.len() - count..);
             threads.extend(stacks.map(|stack| Thread::with_stack(stack, run)));
             let outcome = run_block(block, &mut threads);
@@ -185,7 +185,7 @@ impl Machine {
 fn run_block(block: u32, threads: &mut [Thread]) -> Result<(), Fault> {
     let stops = &mut [Wait::Nothing; 32][..threads.len() / WARP_SIZE as usize];
     let may_go_on = |stop: &Wait| match *stop {
-        Wait::Phase { barrier, parity } => hopper::phase::parity(barrier) != parity,
+        Wait::Phase { barrier, parity } => hopper::mbarrier::parity(barrier) != parity,
         stop => stop == Wait::Nothing,
     };
     loop {
@@ -286,11 +286,11 @@ mod tests {
             // SAFETY: see `run`.
             unsafe {
                 if thread::thread_idx_x() == 0 {
-                    hopper::phase::init(0, ARRIVALS);
+                    hopper::mbarrier::init(crate::device::Mbarrier(0), ARRIVALS);
                 }
                 thread::sync_threads();
-                hopper::phase::arrive(0);
-                hopper::phase::wait(0, 0);
+                hopper::mbarrier::arrive(crate::device::Mbarrier(0));
+                hopper::mbarrier::wait(crate::device::Mbarrier(0), 0);
             }
         }
         assert_eq!(run(expecting::<64>), Ok(()));

@@ -8,7 +8,7 @@
 use core::arch::asm;
 use core::mem::MaybeUninit;
 
-/// The address of a field, for the copy engine. The kernel's target must be Hopper.
+/// The address of a field, for TMA. The kernel's target must be Hopper.
 #[inline(always)]
 pub unsafe fn address<Args>(_args: &Args, offset: usize) -> u64 {
     let start: u64;

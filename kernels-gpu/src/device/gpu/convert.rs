@@ -46,9 +46,9 @@ pub fn pack_f16([low, high]: [f32; 2]) -> u32 {
     word
 }
 
-/// Packs the ReLU of a pair, as `f16` or else as `bf16`.
+/// Rounds a pair to `f16` or else to `bf16`, with zero in place of a negative number. A NaN stays.
 #[inline(always)]
-pub fn pack_relu(format: crate::abi::Format, [low, high]: [f32; 2]) -> u32 {
+pub fn pack_non_negative(format: crate::abi::Format, [low, high]: [f32; 2]) -> u32 {
     let word;
     macro_rules! cvt {
         ($type:literal) => {

@@ -1,6 +1,6 @@
 //! A warp's matrix instructions: `ldmatrix` and `mma.sync`.
 //!
-//! Both deal in *squares* of 8 rows of 16 bytes, spread over the warp: lane `l` holds word `l % 4`
+//! Both deal in fragments of 8 rows of 16 bytes, spread over the warp: lane `l` holds word `l % 4`
 //! of row `l / 4`. Every lane of the warp makes each call.
 
 use core::arch::asm;
@@ -8,7 +8,7 @@ use core::arch::asm;
 use super::shared;
 use crate::abi::Format;
 
-/// Reads four squares from shared memory. Lane `l` gives the `offset` of row `l % 8` of square
+/// Reads four fragments from shared memory. Lane `l` gives the `offset` of row `l % 8` of fragment
 /// `l / 8`. With `transpose`, each is taken as 8 × 8 numbers of 2 bytes, and transposed.
 ///
 /// # Safety
@@ -34,7 +34,7 @@ pub unsafe fn load(offset: u32, transpose: bool) -> [u32; 4] {
 
 /// `C + A·Bᵀ`, where `A` has 16 rows of 32 bytes and `B` has 8. `f32` is read as TF32.
 ///
-/// `a` is the squares down `A`'s left half and then down its right, and `b` is `B`'s left and right.
+/// `a` is the fragments down `A`'s left half and then down its right, and `b` is `B`'s left and right.
 /// Lane `l` holds columns `2·(l % 4)` and the next of `C`: in row `l / 4`, then 8 rows below.
 ///
 /// # Safety

@@ -1,19 +1,19 @@
-//! The start of a backward pass: `dZ` of the last layer, which no product comes before.
+//! The start of a backward pass: the last layer's `dZ`. Every other layer's comes from the epilogue
+//! of the GEMM above it.
 
-use super::epilogue::finish;
-use crate::abi::{INPUT_GRAD, OutputGradArgs};
-use crate::collective::matrix::cell::Cell;
+use crate::abi::OutputGradArgs;
 use crate::collective::matrix::job::divide;
+use crate::collective::matrix::vector::Vector;
 use crate::device::thread;
 use crate::rules::Stored;
 use crate::shapes::THREADS;
 
 pub unsafe fn output_grad<T: Stored>(args: &OutputGradArgs) {
-    let (rank, shift) = (thread::thread_idx_x(), args.log2_cells_across);
+    let (rank, shift) = (thread::thread_idx_x(), args.log2_vectors_across);
     let (down, across) = divide(thread::block_idx_x(), args.blocks_across);
     let row = down * (THREADS >> shift) + (rank >> shift);
-    let cell = (across << shift) + (rank & ((1 << shift) - 1));
-    let at = [row, cell * Cell::<T>::LANES];
-    // SAFETY: the contract, and each cell has one thread.
-    unsafe { finish::<T, INPUT_GRAD>(&args.epilogue, at, Cell::load(&args.dy, at)) };
+    let vector = (across << shift) + (rank & ((1 << shift) - 1));
+    let at = [row, vector * Vector::<T>::LEN];
+    // SAFETY: the contract, and each vector has one thread.
+    unsafe { args.output.finish::<T>(0, at, Vector::load(&args.dy, at)) };
 }

@@ -1,46 +1,47 @@
-//! Sixteen bytes of a matrix's row: what a thread moves at once.
+//! Sixteen bytes of a matrix's row: what a thread moves with one vectorised access.
 
 use core::array::from_fn;
 use core::marker::PhantomData;
 
-use crate::abi::{CELL_BYTES, Format, Matrix, Operand, Ptr};
+use crate::abi::{Format, Matrix, Operand, Ptr, VECTOR_BYTES};
 use crate::collective::pack::Pack;
 use crate::device::{Reuse, global, shared};
 use crate::rules::{Real, Stored};
 
-/// A cell's values. Those past [`Cell::LANES`] mean nothing, and cost nothing.
+/// A vector's elements, decoded. Those past [`Vector::LEN`] are never used, and take no registers.
 pub type Values<T> = [<T as Stored>::Real; 8];
 
-pub struct Cell<T>([u32; 4], PhantomData<T>);
+/// Elements of type `T`, as they are stored.
+pub struct Vector<T>([u32; 4], PhantomData<T>);
 
-impl<T> Clone for Cell<T> {
+impl<T> Clone for Vector<T> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<T> Copy for Cell<T> {}
+impl<T> Copy for Vector<T> {}
 
-/// Evaluates `$body` with `$pack` as the [`Pack`] that holds a cell of `T`.
+/// Evaluates `$body` with `$pack` as the [`Pack`] that holds a vector of `T`.
 macro_rules! with_pack {
     (|$pack:ident| $body:expr) => {
-        match Self::LANES {
+        match Self::LEN {
             8 => with_pack!(8, $pack, $body),
             4 => with_pack!(4, $pack, $body),
             _ => with_pack!(2, $pack, $body),
         }
     };
-    ($lanes:literal, $pack:ident, $body:expr) => {{
-        type $pack = Pack<$lanes>;
+    ($len:literal, $pack:ident, $body:expr) => {{
+        type $pack = Pack<$len>;
         $body
     }};
 }
 
-impl<T: Stored> Cell<T> {
+impl<T: Stored> Vector<T> {
     /// The bytes of an element.
-    pub const SIZE: u32 = if T::STORED_AS.is_half() { 2 } else { size_of::<T::Real>() as u32 };
-    /// Elements in a cell.
-    pub const LANES: u32 = CELL_BYTES / Self::SIZE;
+    pub const SIZE: u32 = T::STORED_AS.size();
+    /// Elements in a vector.
+    pub const LEN: u32 = VECTOR_BYTES / Self::SIZE;
     pub const ZERO: Self = Self([0; 4], PhantomData);
 
     #[inline(always)]
@@ -48,29 +49,34 @@ impl<T: Stored> Cell<T> {
         Pack::from_words(self.0).decode(T::STORED_AS)
     }
 
-    /// Rounds `value(lane)` for each lane.
+    /// Rounds `value(i)` for each element `i`.
     #[inline(always)]
     pub fn from_fn(mut value: impl FnMut(usize) -> T::Real) -> Self {
+        // Not `array::from_fn`, which the compiler does not inline on a branch that it thinks rare.
+        let mut values = [T::Real::ZERO; 8];
+        for i in 0..Self::LEN as usize {
+            values[i] = value(i);
+        }
         let words = match T::STORED_AS {
-            Format::F64 => Pack::<2>::encode(Format::F64, from_fn(value)).words(),
-            format => with_pack!(|P| P::encode(format, from_fn(|i| value(i).to_f32())).words()),
+            Format::F64 => Pack::encode(Format::F64, [values[0], values[1]]).words(),
+            format => with_pack!(|P| P::encode(format, from_fn(|i| values[i].to_f32())).words()),
         };
         Self(words, PhantomData)
     }
 
-    /// How many lanes of the cell at `[row, column]` the matrix has.
+    /// How many elements of the vector at `[row, column]` the matrix has.
     #[inline(always)]
-    pub fn lanes_in(matrix: &Matrix, [row, column]: [u32; 2]) -> u32 {
-        if row < matrix.rows { matrix.columns.saturating_sub(column).min(Self::LANES) } else { 0 }
+    pub fn len_in(matrix: &Matrix, [row, column]: [u32; 2]) -> u32 {
+        if row < matrix.rows { matrix.columns.saturating_sub(column).min(Self::LEN) } else { 0 }
     }
 
-    /// With zeros in all but the first `lanes`.
+    /// With zeros in all but the first `len` elements.
     #[inline(always)]
-    pub fn first(self, lanes: u32) -> Self {
-        if lanes == Self::LANES {
+    pub fn first(self, len: u32) -> Self {
+        if len == Self::LEN {
             return self;
         }
-        let mask = |word: usize| match (lanes * Self::SIZE).saturating_sub(4 * word as u32) {
+        let mask = |word: usize| match (len * Self::SIZE).saturating_sub(4 * word as u32) {
             0 => 0,
             2 => 0xffff,
             _ => u32::MAX,
@@ -78,21 +84,21 @@ impl<T: Stored> Cell<T> {
         Self(from_fn(|word| self.0[word] & mask(word)), PhantomData)
     }
 
-    /// Reads from `[row, column]` on, where `column` is a multiple of [`Self::LANES`]. Outside the
+    /// Reads from `[row, column]` on, where `column` is a multiple of [`Self::LEN`]. Outside the
     /// matrix it gives zeros.
     ///
     /// # Safety
-    /// The matrix is live and of `T`, and no other thread is writing the cell.
+    /// The matrix is live and of `T`, and no other thread is writing the vector.
     #[inline(always)]
     pub unsafe fn load(matrix: &Matrix, at: [u32; 2]) -> Self {
-        let (address, lanes) =
-            (matrix.address_of(at[0], at[1], Self::SIZE), Self::lanes_in(matrix, at));
-        // SAFETY: the caller's conditions. Only lanes inside the matrix are read.
+        let (address, len) =
+            (matrix.address_of(at[0], at[1], Self::SIZE), Self::len_in(matrix, at));
+        // SAFETY: the caller's conditions. Only elements inside the matrix are read.
         let words = unsafe {
-            if lanes == Self::LANES && matrix.is_aligned() {
+            if len == Self::LEN && matrix.is_aligned() {
                 Self::load_aligned(address).0
-            } else if lanes != 0 {
-                with_pack!(|P| P::load_lanes(Self::operand(address), 0, 0..lanes).words())
+            } else if len != 0 {
+                with_pack!(|P| P::load_lanes(Self::operand(address), 0, 0..len).words())
             } else {
                 [0; 4]
             }
@@ -100,23 +106,23 @@ impl<T: Stored> Cell<T> {
         Self(words, PhantomData)
     }
 
-    /// Writes the lanes that are inside the matrix.
+    /// Writes the elements that are inside the matrix.
     ///
     /// # Safety
-    /// As for [`Self::load`], and no other thread is reading the cell.
+    /// As for [`Self::load`], and no other thread is reading the vector.
     #[inline(always)]
     pub unsafe fn store(self, matrix: &Matrix, at: [u32; 2]) {
-        let (address, lanes) =
-            (matrix.address_of(at[0], at[1], Self::SIZE), Self::lanes_in(matrix, at));
-        // SAFETY: the caller's conditions. Only lanes inside the matrix are written.
+        let (address, len) =
+            (matrix.address_of(at[0], at[1], Self::SIZE), Self::len_in(matrix, at));
+        // SAFETY: the caller's conditions. Only elements inside the matrix are written.
         unsafe {
-            if lanes == Self::LANES && matrix.is_aligned() {
+            if len == Self::LEN && matrix.is_aligned() {
                 self.store_aligned(address, Reuse::Soon);
-            } else if lanes != 0 {
+            } else if len != 0 {
                 with_pack!(|P| P::from_words(self.0).store_lanes(
                     Self::operand(address),
                     0,
-                    0..lanes
+                    0..len
                 ));
             }
         }

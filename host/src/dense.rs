@@ -1,0 +1,156 @@
+//! The three GEMMs of a dense layer, which the MLP and the transformer's linear layers share.
+//!
+//! ```text
+//! forward       Y  = φ(X·Wᵀ + b)
+//! input_grad    dX = dZ·W, times the φ′ of the layer below
+//! weight_grad   dW = dZᵀ·X, and db = Σ dZ over the rows
+//! ```
+
+use fusedstep_kernels::abi::{
+    Activate, ActivationGrad, Format, Identity, Matrix, NN, NT, Output, TN, VECTOR_BYTES,
+};
+use fusedstep_kernels::list;
+use fusedstep_kernels::shapes::{self, MMA, SCALAR};
+
+use crate::gemm::{self, Cursor, Gemm, Kernels, SplitK, SplitLimits};
+use crate::{Device, Result, Stream};
+
+/// Across fewer inputs or outputs than this, a GEMM is too short to gain from splitting.
+const LEAST_SPLIT_WIDTH: u32 = 2048;
+
+/// The kernels of all three, for one element type.
+#[derive(Clone, Copy)]
+pub struct DenseKernels {
+    pub forward: Kernels<NT, Activate>,
+    pub input_grad: Kernels<NN, ActivationGrad>,
+    pub weight_grad: Kernels<TN, Identity>,
+}
+
+/// The [`DenseKernels`] in some modules of the kernel list, each of which has all three.
+macro_rules! dense_kernels {
+    ($($modules:tt)+) => {
+        DenseKernels {
+            forward: kernels_named!(forward, NT, $($modules)+),
+            input_grad: kernels_named!(input_grad, NN, $($modules)+),
+            weight_grad: kernels_named!(weight_grad, TN, $($modules)+),
+        }
+    };
+}
+
+macro_rules! kernels_named {
+    (
+        $name:ident, $layout:ty, $format:ident, $split_k:ident, $shape:ident: $portable:ident
+        $(, thin: $thin:ident)? $(; $($hopper_shape:ident: $hopper:ident),+)?
+    ) => {
+        Kernels {
+            format: Format::$format,
+            hopper: &[$($((shapes::$hopper_shape, &list::$hopper::$name)),+)?],
+            portable: ($shape, &list::$portable::$name),
+            thin: [$((
+                shapes::thin::<$layout>(VECTOR_BYTES / Format::$format.size()),
+                &list::$thin::$name,
+            ))?].first().copied(),
+            reduce: Some(&list::$split_k::$name),
+        }
+    };
+}
+
+static F32: DenseKernels = dense_kernels!(F32, split_k_f32, SCALAR: scalar_f32, thin: thin_f32);
+static F64: DenseKernels = dense_kernels!(F64, split_k_f64, SCALAR: scalar_f64, thin: thin_f64);
+static TF32: DenseKernels = dense_kernels!(F32, split_k_f32, MMA: mma_tf32);
+static F16: DenseKernels = dense_kernels!(
+    F16, split_k_f16, MMA: mma_f16;
+    HOPPER_LARGE: hopper_large_f16, HOPPER_MEDIUM: hopper_medium_f16,
+    HOPPER_SMALL: hopper_small_f16, HOPPER_TINY: hopper_tiny_f16
+);
+static BF16: DenseKernels = dense_kernels!(
+    Bf16, split_k_bf16, MMA: mma_bf16;
+    HOPPER_LARGE: hopper_large_bf16, HOPPER_MEDIUM: hopper_medium_bf16,
+    HOPPER_SMALL: hopper_small_bf16, HOPPER_TINY: hopper_tiny_bf16
+);
+
+impl DenseKernels {
+    /// Only `f32` heeds `tf32`.
+    pub fn new(format: Format, tf32: bool) -> Self {
+        match format {
+            Format::F32 if tf32 => TF32,
+            Format::F32 => F32,
+            Format::F64 => F64,
+            Format::F16 => F16,
+            Format::Bf16 => BF16,
+        }
+    }
+
+    /// Only those that every GPU runs.
+    pub fn without_hopper(self) -> Self {
+        Self {
+            forward: self.forward.without_hopper(),
+            input_grad: self.input_grad.without_hopper(),
+            weight_grad: self.weight_grad.without_hopper(),
+        }
+    }
+
+    /// Compiles now all that `device` may come to use.
+    pub fn load(&self, device: &Device) -> Result<()> {
+        self.forward.load(device)?;
+        self.input_grad.load(device)?;
+        self.weight_grad.load(device)
+    }
+
+    /// Queues both GEMMs of a layer's backward pass. One whose outputs are absent is left out.
+    ///
+    /// # Safety
+    /// As for [`Gemm::launch`], for both. `splits` are the layer's, and may share their memory.
+    pub unsafe fn backward(
+        &self,
+        stream: &Stream,
+        [dz, x, weight]: [Matrix; 3],
+        (dx, grads): (Output<ActivationGrad>, Output<Identity>),
+        splits: &Splits,
+    ) -> Result<()> {
+        // SAFETY: the caller's conditions. The two GEMMs write apart and share only what they read,
+        // so they may run at the same time, unless the first is split and so uses the shared scratch.
+        unsafe {
+            let input_grad = Gemm { split_k: splits.input_grad, ..Gemm::new([dz, weight], dx) };
+            let is_independent = input_grad.launch(stream, &self.input_grad)? == 1;
+            Gemm { split_k: splits.weight_grad, is_independent, ..Gemm::new([dz, x], grads) }
+                .launch(stream, &self.weight_grad)?;
+        }
+        Ok(())
+    }
+}
+
+/// The split-K scratch of a layer's GEMMs. All three start at the same address.
+pub struct Splits {
+    pub forward: SplitK,
+    pub input_grad: SplitK,
+    pub weight_grad: SplitK,
+}
+
+impl Splits {
+    /// For a layer that takes `rows` × `inputs` to `rows` × `outputs`, from an aligned `start` on.
+    pub fn new(
+        (start, limits): (Cursor, SplitLimits),
+        format: Format,
+        [rows, inputs, outputs]: [u32; 3],
+        has_bias: bool,
+    ) -> Self {
+        let split = |[m, n, k]: [u32; 3], with_sums_of_a| {
+            SplitK::new(gemm::partials(start, format, [1, m, n], with_sums_of_a), k, limits)
+        };
+        let if_long = |extents @ [.., k]: [u32; 3]| match k {
+            ..LEAST_SPLIT_WIDTH => SplitK::NEVER,
+            _ => split(extents, false),
+        };
+        Self {
+            forward: if_long([rows, outputs, inputs]),
+            input_grad: if_long([rows, inputs, outputs]),
+            weight_grad: split([outputs, inputs, rows], has_bias),
+        }
+    }
+
+    /// What the backward pass needs.
+    pub fn backward_bytes(&self) -> u64 {
+        self.input_grad.bytes.max(self.weight_grad.bytes)
+    }
+}

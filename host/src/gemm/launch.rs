@@ -1,0 +1,137 @@
+//! Chooses a GEMM's kernel, and launches it.
+
+use std::marker::PhantomData;
+
+use fusedstep_kernels::abi::{
+    EpilogueArgs, GemmArgs, HopperArgs, Layout, Matrix, Output, Partials, Schedule, TensorMap,
+    VECTOR_BYTES,
+};
+use fusedstep_kernels::shapes::STEP_BYTES;
+
+use super::kernels::{Kernels, Tiled};
+use super::schedule::Work;
+use super::split_k::{SplitK, reduce};
+use crate::{Result, Stream};
+
+/// `C = epilogue(A·B)`. The operands' shapes give `m`, `n` and `k`, as the [`Layout`] says.
+#[derive(Clone, Copy)]
+#[must_use = "a GEMM does nothing until it is launched"]
+pub struct Gemm<E> {
+    pub a: Matrix,
+    pub b: Matrix,
+    pub output: Output<E>,
+    /// The number of matrices. Each [`Matrix::batch_stride`] leads from one to the next.
+    pub batch: u32,
+    pub split_k: SplitK,
+    /// True as [`HopperArgs::is_independent`] defines it, or false.
+    pub is_independent: bool,
+}
+
+impl<E: EpilogueArgs> Gemm<E> {
+    /// One matrix, not split, after all earlier work.
+    pub fn new([a, b]: [Matrix; 2], output: Output<E>) -> Self {
+        Self { a, b, output, batch: 1, split_k: SplitK::NEVER, is_independent: false }
+    }
+
+    /// Queues it, and returns the number of split-K slices: 0 if there was nothing to compute.
+    ///
+    /// # Safety
+    /// Every matrix, in the epilogue and `split_k` too, is live, of the kernels' type, on the
+    /// stream's device and retained by the stream. Their shapes agree, and `split_k` was made for
+    /// these extents. What is written overlaps nothing else.
+    pub unsafe fn launch<L: Layout>(self, stream: &Stream, kernels: &Kernels<L, E>) -> Result<u32> {
+        let Self { a, b, output, batch, .. } = self;
+        let extents = |operand: Matrix, mn_major| match mn_major {
+            true => (operand.columns, operand.rows),
+            false => (operand.rows, operand.columns),
+        };
+        let ((m, k), (n, _)) = (extents(a, L::MN_MAJOR[0]), extents(b, L::MN_MAJOR[1]));
+        if [m, n, batch].contains(&0) || !(output.c.is_present() || output.sums_of_a.is_present()) {
+            return Ok(0);
+        }
+        let (abilities, size) = (stream.device().backend().abilities(), kernels.format.size());
+        let split_k = if kernels.reduce.is_some() { self.split_k } else { SplitK::NEVER };
+        let work = Work {
+            rows: m,
+            columns: n,
+            steps: k.div_ceil(STEP_BYTES / size),
+            batch,
+            max_slices: split_k.max_slices,
+            max_waves: split_k.max_waves,
+            multiprocessors: abilities.multiprocessors,
+        };
+        let args = |schedule: Schedule| {
+            let partials = if schedule.slices == 1 { Partials::ABSENT } else { split_k.partials };
+            GemmArgs { a, b, output, partials, schedule, layout: PhantomData }
+        };
+
+        // TMA needs aligned rows, and at least one of them.
+        let suits_hopper = abilities.hopper && a.is_aligned() && b.is_aligned() && k != 0;
+        let options = kernels.hopper.iter().filter(|_| suits_hopper);
+        let options = options.map(|&(shape, kernel)| (work.schedule(shape), shape, kernel));
+        // SAFETY: the caller's conditions. Each schedule is for its kernel's tile, and has no more
+        // slices than `split_k` has room for. There are whole clusters, and no more than jobs. The
+        // results are live, so their tiles number far below 2³¹.
+        unsafe {
+            let schedule = match options.min_by_key(|((cycles, _), ..)| *cycles) {
+                Some(((_, schedule), shape, kernel)) => {
+                    let blocks = schedule.jobs().min(work.wave(shape) as u32) * shape.cluster;
+                    let args = with_tensor_maps(stream, args(schedule), self.is_independent)?;
+                    stream.launch(kernel, blocks, args)?;
+                    schedule
+                }
+                None => {
+                    let (shape, kernel) = portable(kernels, [m, n, k]);
+                    let schedule = work.schedule(shape).1;
+                    stream.launch(kernel, schedule.jobs(), args(schedule))?;
+                    schedule
+                }
+            };
+            if let Some(kernel) = kernels.reduce.filter(|_| schedule.slices > 1) {
+                let slices = [schedule.slices, batch];
+                reduce(stream, (kernel, kernels.format), split_k.partials, slices, output)?;
+            }
+            Ok(schedule.slices)
+        }
+    }
+}
+
+/// The thin kernel if there is one and it suits these extents, and otherwise the tiled one.
+fn portable<L: Layout, E>(kernels: &Kernels<L, E>, [m, n, k]: [u32; 3]) -> Tiled<GemmArgs<L, E>> {
+    let thin_extent = match L::MN_MAJOR {
+        [false, false] => n,
+        [false, true] => k,
+        [true, _] => m,
+    };
+    let fits_a_vector = thin_extent <= VECTOR_BYTES / kernels.format.size();
+    kernels.thin.filter(|_| fits_a_vector).unwrap_or(kernels.portable)
+}
+
+fn with_tensor_maps<L, E: EpilogueArgs>(
+    stream: &Stream,
+    gemm: GemmArgs<L, E>,
+    is_independent: bool,
+) -> Result<HopperArgs<L, E>> {
+    let (c, epilogue) = (gemm.output.c, gemm.output.epilogue);
+    let tma_epilogue = epilogue.works_in_registers()
+        && gemm.schedule.slices == 1
+        && c.is_present()
+        && c.is_aligned()
+        && epilogue.source().is_aligned();
+    let map = |matrix, box_rows| {
+        stream.device().backend().tensor_map(matrix, gemm.schedule.batch, box_rows)
+    };
+    let of_results = |matrix: Matrix| match tma_epilogue && matrix.is_present() {
+        true => map(matrix, TensorMap::RESULT_BOX_ROWS),
+        false => Ok(TensorMap::UNUSED),
+    };
+    Ok(HopperArgs {
+        a: map(gemm.a, TensorMap::OPERAND_BOX_ROWS)?,
+        b: map(gemm.b, TensorMap::OPERAND_BOX_ROWS)?,
+        c: of_results(c)?,
+        source: of_results(epilogue.source())?,
+        gemm,
+        tma_epilogue,
+        is_independent,
+    })
+}

@@ -1,0 +1,18 @@
+//! The GEMM: `C = epilogue(A·B)` for a batch of strided matrices, with optional split-K.
+//!
+//! An operation describes a [`Gemm`] and hands it the [`Kernels`] that were compiled for its layout
+//! and epilogue. The `Gemm` picks a kernel and a schedule, and launches it. Nothing here checks
+//! tensors or knows what the matrices mean. `dense.rs` is the first user, and `tests.rs` has examples.
+
+mod cursor;
+mod kernels;
+mod launch;
+mod schedule;
+mod split_k;
+#[cfg(test)]
+mod tests;
+
+pub use cursor::Cursor;
+pub use kernels::Kernels;
+pub use launch::Gemm;
+pub use split_k::{MAX_SLICES, SplitK, SplitLimits, partials, reduce};

@@ -1,0 +1,89 @@
+//! Cuts a GEMM into jobs, in the way that a simple model of the GPU says is fastest.
+
+use fusedstep_kernels::abi::{Schedule, TileSet};
+use fusedstep_kernels::shapes::TileShape;
+
+/// What adding up split-K slices costs: the cycles of its launch, and then the partial sums that
+/// are written and read back in each cycle.
+const REDUCE_LAUNCH_CYCLES: u64 = 4000;
+const REDUCED_PER_CYCLE: u64 = 200;
+
+/// A GEMM to be cut up.
+#[derive(Clone, Copy)]
+pub struct Work {
+    pub rows: u32,
+    pub columns: u32,
+    /// The steps that cover `k`.
+    pub steps: u32,
+    pub batch: u32,
+    pub max_slices: u32,
+    /// The most times that the jobs of a split GEMM may fill the GPU.
+    pub max_waves: u32,
+    pub multiprocessors: u32,
+}
+
+impl Work {
+    /// The cycles of the best schedule in tiles of `shape`, and that schedule.
+    ///
+    /// The candidates are no split, and the splits whose jobs just fit in a whole number of waves.
+    pub fn schedule(self, shape: TileShape) -> (u64, Schedule) {
+        let Self { rows, columns, steps, batch, .. } = self;
+        let tiles = TileSet {
+            down: rows.div_ceil(shape.job_rows()),
+            across: columns.div_ceil(shape.columns),
+        };
+        let unsplit_jobs = u64::from(tiles.count()) * u64::from(batch);
+        let filling = |waves: u32| {
+            let slices = u64::from(waves) * self.wave(shape) / unsplit_jobs;
+            let steps_per_slice = steps.div_ceil(slices.clamp(1, self.max_slices.into()) as u32);
+            let slices = steps.div_ceil(steps_per_slice.max(1)).max(1);
+            let schedule = Schedule { tiles, steps, steps_per_slice, slices, batch };
+            (self.cycles(shape, schedule), schedule)
+        };
+        (1..=self.max_waves)
+            .map(filling)
+            .fold(filling(0), |best, next| if next.0 < best.0 { next } else { best })
+    }
+
+    /// The jobs that fill the GPU once.
+    pub fn wave(self, shape: TileShape) -> u64 {
+        (self.multiprocessors * shape.jobs_at_once / shape.cluster).max(1).into()
+    }
+
+    fn cycles(self, shape: TileShape, schedule: Schedule) -> u64 {
+        let waves = u64::from(schedule.jobs()).div_ceil(self.wave(shape));
+        // A job's start and end take about as long as two steps.
+        let steps = u64::from(schedule.steps_per_slice) + 2;
+        let multiplying = waves * steps * u64::from(shape.step_cycles);
+        if schedule.slices == 1 {
+            return multiplying;
+        }
+        let factors = [schedule.slices, self.batch, self.rows, self.columns];
+        let partial_sums: u64 = factors.into_iter().map(u64::from).product();
+        multiplying + REDUCE_LAUNCH_CYCLES + partial_sums / REDUCED_PER_CYCLE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fusedstep_kernels::shapes::HOPPER_LARGE;
+
+    use super::*;
+
+    fn slices(rows: u32, steps: u32, batch: u32, max_slices: u32) -> (u32, u32) {
+        let (columns, max_waves, multiprocessors) = (1024, 2, 132);
+        let work = Work { rows, columns, steps, batch, max_slices, max_waves, multiprocessors };
+        let Schedule { slices, steps_per_slice, .. } = work.schedule(HOPPER_LARGE).1;
+        (slices, steps_per_slice)
+    }
+
+    #[test]
+    fn only_long_gemms_with_few_tiles_are_split() {
+        assert_eq!(slices(1024, 512, 1, 8), (4, 128));
+        assert_eq!(slices(1024, 512, 1, 3), (3, 171));
+        assert_eq!(slices(1024, 16, 1, 8), (1, 16));
+        assert_eq!(slices(8192, 512, 1, 8), (1, 512));
+        assert_eq!(slices(1024, 512, 8, 8), (1, 512));
+        assert_eq!(slices(1024, 0, 1, 8), (1, 0));
+    }
+}

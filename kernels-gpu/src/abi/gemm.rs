@@ -1,0 +1,179 @@
+//! The arguments of the GEMM's kernels. `L` is a [`Layout`](super::Layout), and `E` an epilogue.
+
+use core::marker::PhantomData;
+
+use super::{Matrix, TensorMap};
+
+/// What the host must know of an epilogue: the work between a GEMM's accumulators and memory.
+/// `entry::gemm::Epilogue` has the kernels' side.
+pub trait EpilogueArgs: Copy + 'static {
+    /// Whether all of it can be done on the accumulators. On Hopper, TMA then stores the results
+    /// while the next tile is multiplied.
+    #[inline(always)]
+    fn works_in_registers(&self) -> bool {
+        true
+    }
+
+    /// A matrix shaped like `C` that it reads when it works in registers, or an absent one.
+    #[inline(always)]
+    fn source(&self) -> Matrix {
+        Matrix::ABSENT
+    }
+}
+
+/// The epilogue that only rounds and stores.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Identity;
+
+impl EpilogueArgs for Identity {}
+
+/// Where a GEMM's results go.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Output<E> {
+    /// Receives `C`, after the epilogue. It is `m` × `n`, or absent.
+    pub c: Matrix,
+    /// One row, or absent. It receives `Σₖ A(m, k)` for each `m`, and needs an MN-major `A`.
+    pub sums_of_a: Matrix,
+    /// What is done to `C` on its way.
+    pub epilogue: E,
+}
+
+impl<E> Output<E> {
+    /// One without the sums of `A`.
+    #[inline(always)]
+    pub const fn new(c: Matrix, epilogue: E) -> Self {
+        Self { c, sums_of_a: Matrix::ABSENT, epilogue }
+    }
+}
+
+/// The results of a split-K GEMM's slices, in the type that the kernel computes in. Both matrices
+/// are aligned.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Partials {
+    /// The first slice's `C`, which includes any row that the epilogue adds.
+    pub c: Matrix,
+    /// The first slice's [`Output::sums_of_a`].
+    pub sums_of_a: Matrix,
+    /// The bytes from one slice to the next.
+    pub slice_bytes: u64,
+}
+
+impl Partials {
+    /// For a GEMM that is not split.
+    pub const ABSENT: Self = Self { c: Matrix::ABSENT, sums_of_a: Matrix::ABSENT, slice_bytes: 0 };
+
+    /// Whether the GEMM is split, and so writes here instead of running its epilogue.
+    #[inline(always)]
+    pub fn is_present(&self) -> bool {
+        self.c.is_present()
+    }
+
+    /// One slice's `C` and sums of `A`, for one matrix of the batch.
+    #[inline(always)]
+    pub fn of(&self, slice: u32, batch_index: u32) -> [Matrix; 2] {
+        let moved = |first: Matrix| {
+            let address = first.address + u64::from(slice) * self.slice_bytes;
+            Matrix { address, ..first }.in_batch(batch_index)
+        };
+        [moved(self.c), moved(self.sums_of_a)]
+    }
+}
+
+/// The tiles of `C` that are computed, which are all of them. Kernels and the host know the set
+/// only through [`Self::count`] and `Job::new`, so another set, such as one triangle of a symmetric
+/// result, changes nothing else. A tile here is a whole cluster's.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct TileSet {
+    pub down: u32,
+    pub across: u32,
+}
+
+impl TileSet {
+    /// The number of tiles.
+    #[inline(always)]
+    pub fn count(self) -> u32 {
+        self.down * self.across
+    }
+}
+
+/// How a GEMM is cut into jobs: one for each tile, split-K slice and matrix of the batch.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Schedule {
+    /// The tiles of one matrix.
+    pub tiles: TileSet,
+    /// The main loop's steps that cover `k`, each of 128 bytes' worth of elements.
+    pub steps: u32,
+    /// Steps in each slice but the last, which is not empty unless all of `k` is.
+    pub steps_per_slice: u32,
+    /// Split-K slices. If there are several, the GEMM writes [`Partials`] instead of `C`.
+    pub slices: u32,
+    /// Matrices in the batch.
+    pub batch: u32,
+}
+
+impl Schedule {
+    /// The number of jobs: below 2³¹.
+    #[inline(always)]
+    pub fn jobs(&self) -> u32 {
+        self.tiles.count() * self.slices * self.batch
+    }
+}
+
+/// A GEMM with a block for each job.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct GemmArgs<L, E> {
+    pub a: Matrix,
+    pub b: Matrix,
+    pub output: Output<E>,
+    /// Where the results go instead if there are several slices.
+    pub partials: Partials,
+    pub schedule: Schedule,
+    pub layout: PhantomData<L>,
+}
+
+/// A GEMM on Hopper, whose `k` is not 0. The kernel is persistent: it has from one cluster to one
+/// for each job, and they share out the jobs.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct HopperArgs<L, E> {
+    /// `A`, in boxes of [`TensorMap::OPERAND_BOX_ROWS`].
+    pub a: TensorMap,
+    /// `B`, likewise.
+    pub b: TensorMap,
+    /// `C`, in boxes of [`TensorMap::RESULT_BOX_ROWS`], if `tma_epilogue`.
+    pub c: TensorMap,
+    /// Likewise the epilogue's [source](EpilogueArgs::source), if it has one.
+    pub source: TensorMap,
+    /// The rest.
+    pub gemm: GemmArgs<L, E>,
+    /// Whether TMA stores `C` and loads the source. The epilogue then
+    /// [works in registers](EpilogueArgs::works_in_registers), and the GEMM is not split.
+    pub tma_epilogue: bool,
+    /// Whether it may run at the same time as the kernel before it on the stream. Neither may write
+    /// what the other uses, and that kernel must not be independent too: it is what holds this one
+    /// back until all earlier kernels have ended.
+    pub is_independent: bool,
+}
+
+/// The end of a split-K GEMM. A team of threads adds up the slices of each vector of `C`, and then
+/// of the sums of `A`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs)]
+pub struct ReduceArgs<E> {
+    pub partials: Partials,
+    pub output: Output<E>,
+    pub slices: u32,
+    /// Threads in a team: a power of two, at most a warp.
+    pub team: u32,
+    /// Blocks for each matrix of the batch.
+    pub blocks_per_matrix: u32,
+}

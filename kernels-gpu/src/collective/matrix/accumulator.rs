@@ -1,0 +1,221 @@
+//! A warp's share of a GEMM's results, in the tensor cores' register layout, and its `mma.sync` loop.
+
+use core::array::from_fn;
+
+use super::tile::{Tile, moved, swapped_if};
+use super::vector::Vector;
+use crate::abi::{Format, Layout, Matrix, VECTOR_BYTES};
+use crate::collective::pack::Pack;
+use crate::device::{Reuse, WARP_SIZE, afresh, global, matrix, shared, thread, warp};
+use crate::rules::Stored;
+use crate::shapes::THREADS;
+
+/// `M` × `N` fragments of 16 × 8 sums each. In a fragment, lane `l` holds a pair of neighbours in
+/// row `l / 4`, from column `2·(l % 4)` on, and then the pair 8 rows below.
+///
+/// Every lane of the warp makes each unsafe call.
+pub struct Accumulator<const M: usize, const N: usize> {
+    pub fragments: [[[f32; 4]; N]; M],
+    /// Where it starts in its block's tile: a multiple of its own size.
+    corner: [u32; 2],
+}
+
+impl<const M: usize, const N: usize> Accumulator<M, N> {
+    #[inline(always)]
+    pub fn zero(corner: [u32; 2]) -> Self {
+        Self { fragments: [[[0.0; 4]; N]; M], corner }
+    }
+
+    /// Where this lane's first pair is in the tile.
+    #[inline(always)]
+    pub fn first_pair(&self) -> [u32; 2] {
+        let lane = afresh(thread::thread_idx_x()) % WARP_SIZE;
+        moved(self.corner, [lane / 4, lane % 4 * 2])
+    }
+
+    /// Replaces each of this lane's pairs. `change` is also told how far it is from the first pair.
+    #[inline(always)]
+    fn map_pairs(&mut self, mut change: impl FnMut([u32; 2], [f32; 2]) -> [f32; 2]) {
+        for n in 0..N {
+            for row in 0..2 * M {
+                let (four, i) = (&mut self.fragments[row / 2][n], row % 2 * 2);
+                [four[i], four[i + 1]] =
+                    change([8 * row as u32, 8 * n as u32], [four[i], four[i + 1]]);
+            }
+        }
+    }
+
+    /// Replaces each of this lane's pairs. `change` is also told its offset in `tile`.
+    #[inline(always)]
+    fn map_pairs_in<T: Stored>(
+        &mut self,
+        tile: &Tile<T>,
+        change: impl Fn(u32, [f32; 2]) -> [f32; 2],
+    ) {
+        let first = self.first_pair();
+        self.map_pairs(|at, pair| change(tile.at_from(first, at), pair));
+    }
+
+    /// Adds the product of `a` and `b` over one k-block: the 32 bytes' worth of `k` that one
+    /// `mma.sync` takes. Returns the fragments of `a`.
+    ///
+    /// # Safety
+    /// The tiles are filled, and nothing is writing them.
+    #[inline(always)]
+    pub unsafe fn multiply<T: Stored, L: Layout>(
+        &mut self,
+        [a, b]: [&Tile<T>; 2],
+        k_block: u32,
+    ) -> [[u32; 4]; M] {
+        let k = k_block * 2 * Vector::<T>::LEN;
+        // SAFETY: the caller's conditions.
+        unsafe {
+            let of_a: [_; M] = from_fn(|m| {
+                load_fragments(a, (self.corner[0], [16 * m as u32, k]), L::MN_MAJOR[0], false)
+            });
+            for pair in 0..N / 2 {
+                let at = (self.corner[1], [16 * pair as u32, k]);
+                let of_b = load_fragments(b, at, L::MN_MAJOR[1], true);
+                for m in 0..M {
+                    for next in 0..2 {
+                        let b = [of_b[2 * next], of_b[2 * next + 1]];
+                        let c = &mut self.fragments[m][2 * pair + next];
+                        *c = matrix::multiply(T::STORED_AS, of_a[m], b, *c);
+                    }
+                }
+            }
+            of_a
+        }
+    }
+
+    /// Replaces each sum by `combine(sum, element)`, with the element at its place in a tile of a
+    /// half type.
+    ///
+    /// # Safety
+    /// The tile is filled, and nothing is writing this warp's part of it.
+    #[inline(always)]
+    pub unsafe fn combine_with<T: Stored<Real = f32>>(
+        &mut self,
+        tile: &Tile<T>,
+        combine: impl Fn(f32, f32) -> f32,
+    ) {
+        self.map_pairs_in(tile, |offset, sums| {
+            // SAFETY: the caller's conditions.
+            let word = unsafe { shared::load(offset) };
+            let elements: [f32; 2] = Pack::from_words([word, 0, 0, 0]).decode(T::STORED_AS);
+            [combine(sums[0], elements[0]), combine(sums[1], elements[1])]
+        });
+    }
+
+    /// Rounds the sums to `T` and puts them in `tile`.
+    ///
+    /// # Safety
+    /// No other warp is using that part of the tile.
+    #[inline(always)]
+    pub unsafe fn stage<T: Stored>(&mut self, tile: &Tile<T>) {
+        // SAFETY: the caller's condition.
+        unsafe { self.stage_with(tile, |pair| Pack::encode(T::STORED_AS, pair).words()) }
+    }
+
+    /// Like [`Self::stage`], where `round` turns a pair of sums into the words that store it.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub unsafe fn stage_with<T: Stored>(
+        &mut self,
+        tile: &Tile<T>,
+        round: impl Fn([f32; 2]) -> [u32; 4],
+    ) {
+        self.map_pairs_in(tile, |offset, pair| {
+            let words = round(pair);
+            for word in 0..Vector::<T>::SIZE / 2 {
+                // SAFETY: the caller's condition, and each pair has one lane.
+                unsafe { shared::store(offset + 4 * word, words[word as usize]) };
+            }
+            pair
+        });
+    }
+
+    /// Writes the sums, unrounded, to a matrix in which the tile starts at `tile_corner`.
+    ///
+    /// # Safety
+    /// The matrix is live, aligned and of `f32`, and no other warp is using that part of it.
+    #[inline(always)]
+    pub unsafe fn store(&mut self, partials: &Matrix, tile_corner: [u32; 2]) {
+        let [top, left] = moved(tile_corner, self.first_pair());
+        let shape = [partials.rows.saturating_sub(top), partials.columns.saturating_sub(left)];
+        let rest = Matrix::new(partials.address_of(top, left, 4), shape, partials.pitch);
+        self.map_pairs(|[row, column], pair| {
+            if row < rest.rows && column < rest.columns {
+                let words = Pack::encode(Format::F32, pair).words();
+                // SAFETY: the caller's conditions. Rows are padded to whole vectors, so there is
+                // room for the second half of a last pair.
+                unsafe { global::store_cached(rest.address_of(row, column, 4), 8, words) };
+            }
+            pair
+        });
+    }
+
+    /// Saves the sums to memory in register order, which makes every access fully coalesced. Only
+    /// [`Self::unpark`] can read them.
+    ///
+    /// # Safety
+    /// `area` is live and aligned, has room for the sums of all [`THREADS`], and is the block's.
+    #[inline(always)]
+    pub unsafe fn park(&self, area: u64) {
+        for (i, four) in self.fragments.as_flattened().iter().enumerate() {
+            let vector = Vector::<f32>::from_fn(|element| four[element]);
+            // SAFETY: the caller's conditions.
+            unsafe { vector.store_aligned(parking(area, i), Reuse::Soon) };
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::park`], which this thread has called.
+    #[inline(always)]
+    pub unsafe fn unpark(&mut self, area: u64) {
+        for (i, four) in self.fragments.as_flattened_mut().iter_mut().enumerate() {
+            // SAFETY: the caller's conditions.
+            let values = unsafe { Vector::<f32>::load_aligned(parking(area, i)) }.values();
+            *four = from_fn(|element| values[element]);
+        }
+    }
+}
+
+/// The address at which this thread parks fragment number `index`.
+#[inline(always)]
+fn parking(area: u64, index: usize) -> u64 {
+    area + u64::from(thread::thread_idx_x() * VECTOR_BYTES)
+        + index as u64 * u64::from(THREADS * VECTOR_BYTES)
+}
+
+/// The four 8-row fragments of an operand that start at `[m or n, k]` = `[first + by[0], by[1]]`.
+/// `mma.sync` wants `A`'s going down and then along `k`, and `B`'s `along_first`.
+///
+/// # Safety
+/// As for [`Accumulator::multiply`].
+#[inline(always)]
+unsafe fn load_fragments<T: Stored>(
+    tile: &Tile<T>,
+    (first, by): (u32, [u32; 2]),
+    mn_major: bool,
+    along_first: bool,
+) -> [u32; 4] {
+    let lane = warp::lane_id();
+    let offset = |fragment: u32, in_fragment: [u32; 2]| {
+        let [down, along] = swapped_if(along_first, [fragment % 2, fragment / 2]);
+        let corner = swapped_if(mn_major, [first + 8 * down, Vector::<T>::LEN * along]);
+        tile.at_from(moved(corner, in_fragment), swapped_if(mn_major, by))
+    };
+    // SAFETY: the caller's conditions.
+    let words = unsafe {
+        if mn_major && T::STORED_AS == Format::F32 {
+            // `ldmatrix` transposes only numbers of 2 bytes.
+            from_fn(|fragment| shared::load(offset(fragment as u32, [lane % 4, lane / 4])))
+        } else {
+            matrix::load(offset(lane / 8, [lane % 8, 0]), mn_major)
+        }
+    };
+    if T::STORED_AS == Format::F32 { words.map(matrix::round_to_tf32) } else { words }
+}

@@ -1,0 +1,26 @@
+//! Hopper's own instructions. Only a kernel whose target is `Hopper` may call these.
+
+pub mod cluster;
+pub mod dependent_launch;
+pub mod mbarrier;
+pub mod tma;
+pub mod wgmma;
+
+/// True in one lane of the warp, always the same. The compiler knows that, which it does not of
+/// `lane_id() == 0`, and so starts a TMA copy with no loop over the lanes.
+///
+/// # Safety
+/// Every lane of the warp makes this call.
+#[inline(always)]
+pub unsafe fn is_leader() -> bool {
+    let is_elected: u32;
+    // SAFETY: the caller's condition makes the full member mask true.
+    unsafe {
+        core::arch::asm!(
+            "{{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 {}, 1, 0, p; }}",
+            out(reg32) is_elected,
+            options(nostack, nomem),
+        );
+    }
+    is_elected != 0
+}

@@ -1,0 +1,62 @@
+//! What an operation may do to a GEMM's results before they are stored.
+
+use crate::abi::{EpilogueArgs, Identity, Matrix};
+use crate::collective::matrix::accumulator::Accumulator;
+use crate::collective::matrix::tile::Tile;
+use crate::collective::matrix::vector::Vector;
+use crate::rules::Stored;
+
+/// The kernels' side of an epilogue. Every method has a default that does nothing.
+///
+/// Any kernel computes `apply(round(A·B + added_row))`, a vector at a time. If the epilogue
+/// [works in registers](EpilogueArgs::works_in_registers), Hopper's kernel may instead call
+/// [`Self::combine`] and [`Self::stage`], which must give the same results.
+pub trait Epilogue: EpilogueArgs {
+    /// Whether [`Self::added_row`] can be present. If not, kernels leave out the code for it.
+    const MAY_ADD_ROW: bool = false;
+    /// Likewise for the [source](EpilogueArgs::source).
+    const MAY_HAVE_SOURCE: bool = false;
+
+    /// A row that is added to every row of `C` before rounding, or an absent one.
+    #[inline(always)]
+    fn added_row(&self) -> Matrix {
+        Matrix::ABSENT
+    }
+
+    /// The final value of the vector of `C` at `at`, in matrix `batch_index`.
+    ///
+    /// # Safety
+    /// The contract, and this thread alone has the vector.
+    #[inline(always)]
+    unsafe fn apply<T: Stored>(
+        &self,
+        _batch_index: u32,
+        _at: [u32; 2],
+        vector: Vector<T>,
+    ) -> Vector<T> {
+        vector
+    }
+
+    /// In registers: the new value of a sum, given the source's element at the same place.
+    #[inline(always)]
+    fn combine(sum: f32, _source: f32) -> f32 {
+        sum
+    }
+
+    /// Rounds an accumulator of a half type into `tile`. If `is_final`, no [`Self::apply`] follows.
+    ///
+    /// # Safety
+    /// As for [`Accumulator::stage`].
+    #[inline(always)]
+    unsafe fn stage<T: Stored, const M: usize, const N: usize>(
+        &self,
+        accumulator: &mut Accumulator<M, N>,
+        tile: &Tile<T>,
+        _is_final: bool,
+    ) {
+        // SAFETY: the caller's conditions.
+        unsafe { accumulator.stage(tile) }
+    }
+}
+
+impl Epilogue for Identity {}
