@@ -22,10 +22,9 @@ fn the_recorded_cases_pass() {
 #[test]
 fn the_recorded_layers_pass() {
     let tensors = include_bytes!("../conformance/layers/tensors.safetensors");
-    let mut folder =
+    let folder =
         Folder::parse(include_bytes!("../conformance/layers/cases.json"), tensors).unwrap();
-    folder.cases.retain(|case| ["rope", "gated", "embedding"].iter().any(|op| case["op"] == *op));
-    assert_eq!(folder.run(&stream()).to_string(), "15 passed, 0 failed");
+    assert_eq!(folder.run(&stream()).to_string(), "33 passed, 0 failed");
 }
 
 #[test]

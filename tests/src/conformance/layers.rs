@@ -2,10 +2,11 @@
 
 use anyhow::{Context, Result, bail};
 use fusedstep::layers::{
-    Embedding, EmbeddingBackward, EmbeddingForward, Gated, GatedBackward, GatedForward, Rotary,
-    RotaryTensors,
+    CrossEntropy, CrossEntropyTensors, Embedding, EmbeddingBackward, EmbeddingForward, Gated,
+    GatedBackward, GatedForward, Normalization, NormalizationBackward, NormalizationForward,
+    Rotary, RotaryTensors,
 };
-use fusedstep::{Buffer, Stream};
+use fusedstep::{Buffer, DType, Stream};
 
 use super::tensors::whole;
 use super::{Case, Tensors};
@@ -23,6 +24,53 @@ fn add_results(stream: &Stream, tensors: &mut Tensors, results: &[(&str, &str)])
         let len = tensors.shape(like)?.iter().product();
         tensors.insert(stream, result, tensors.dtype(like)?, &vec![f64::NAN; len])
     })
+}
+
+/// Layer norm or RMS norm, whose weight and bias may each be absent.
+pub fn norm(case: &Case, stream: &Stream, tensors: &mut Tensors) -> Result<()> {
+    let [rows, width] = shape(tensors, "x")?;
+    let kind =
+        if case.op == "rms_norm" { Normalization::rms_norm } else { Normalization::layer_norm };
+    let layer = kind(width)
+        .epsilon(case.arg("eps")?)
+        .weight_offset(case.optional("offset")?.unwrap_or(0.0));
+    let mut results = vec![("y", "x"), ("dx", "x"), ("dw", "w"), ("db", "b")];
+    results.retain(|&(_, like)| tensors.has(like));
+    add_results(stream, tensors, &results)?;
+    let mut statistics = Buffer::zeroed(stream, layer.statistics_len(rows))?;
+    let mut scratch = Buffer::zeroed(stream, layer.scratch_bytes(rows)?)?;
+    let [mut w, mut b, mut dw, mut db] = ["w", "b", "dw", "db"].map(|role| tensors.take(role).ok());
+    let [weight, bias, dweight, dbias] =
+        [&mut w, &mut b, &mut dw, &mut db].map(|tensor| tensor.as_mut().map(whole).transpose());
+    let weight = weight?.map(fusedstep::TensorRef::from);
+
+    let [x, y] = tensors.get(["x", "y"])?.map(whole);
+    let forward = NormalizationForward::new(x?, y?).weight(weight).bias(bias?);
+    layer.forward(stream, forward.statistics(&mut statistics))?;
+    let [x, dy, dx] = tensors.get(["x", "dy", "dx"])?.map(whole);
+    let backward = NormalizationBackward::new(x?, &statistics, dy?).weight(weight).dx(dx?);
+    layer.backward(stream, backward.dweight(dweight?).dbias(dbias?).scratch(&mut scratch))?;
+    for (role, gradient) in [("dw", dw), ("db", db)] {
+        gradient.into_iter().for_each(|gradient| tensors.put_back(role, gradient));
+    }
+    Ok(())
+}
+
+pub fn cross_entropy(case: &Case, stream: &Stream, tensors: &mut Tensors) -> Result<()> {
+    let [rows, classes] = shape(tensors, "logits")?;
+    let layer = CrossEntropy::new(classes)
+        .ignored_label(case.optional::<i32>("ignore_index")?)
+        .label_smoothing(case.arg("label_smoothing")?)
+        .z_loss(case.arg("z_loss")?)
+        .soft_cap(case.optional::<f64>("soft_cap")?);
+    add_results(stream, tensors, &[("dlogits", "logits")])?;
+    tensors.insert(stream, "loss", DType::F32, &[f64::NAN])?;
+    let mut scratch = Buffer::zeroed(stream, layer.scratch_bytes(rows)?)?;
+
+    let [logits, labels, loss, dlogits] = tensors.get(["logits", "labels", "loss", "dlogits"])?;
+    let all =
+        CrossEntropyTensors::new(whole(logits)?, labels.typed()?, loss.typed_mut()?, &mut scratch);
+    Ok(layer.run(stream, all.grad(whole(dlogits)?).loss_scale(case.arg::<f64>("loss_scale")?))?)
 }
 
 pub fn rope(case: &Case, stream: &Stream, tensors: &mut Tensors) -> Result<()> {

@@ -41,6 +41,8 @@ fn dispatch(case: &Case, stream: &Stream, tensors: &mut Tensors) -> Result<()> {
         "train" => train::train,
         "weight_norm" => weight_norm::weight_norm,
         "mlp" => mlp::mlp,
+        "layer_norm" | "rms_norm" => layers::norm,
+        "cross_entropy" => layers::cross_entropy,
         "rope" => layers::rope,
         "gated" => layers::gated,
         "embedding" => layers::embedding,
