@@ -53,12 +53,14 @@ pub trait PackWork {
     unsafe fn finish(&self, place: Place, loaded: Self::Loaded);
 }
 
-/// How a block covers its span: `THREADS` threads each take `PACKS` packs of `LANES` elements.
-pub struct Tiling<const THREADS: u32, const LANES: usize, const PACKS: usize>;
+/// How a block covers its span: `THREADS` threads each take `PACKS` packs of `PACK_LEN` elements.
+pub struct Tiling<const THREADS: u32, const PACK_LEN: usize, const PACKS: usize>;
 
-impl<const THREADS: u32, const LANES: usize, const PACKS: usize> Tiling<THREADS, LANES, PACKS> {
+impl<const THREADS: u32, const PACK_LEN: usize, const PACKS: usize>
+    Tiling<THREADS, PACK_LEN, PACKS>
+{
     /// Elements between one of a thread's packs and its next.
-    const STRIDE: u32 = THREADS * LANES as u32;
+    const STRIDE: u32 = THREADS * PACK_LEN as u32;
     const SPAN_LEN: u32 = Self::STRIDE * PACKS as u32;
     const BLOCKS_PER_CHUNK: u32 = CHUNK_LEN / Self::SPAN_LEN;
 
@@ -110,10 +112,10 @@ impl<const THREADS: u32, const LANES: usize, const PACKS: usize> Tiling<THREADS,
     /// `span` is this block's alone and [filled](Self::fills), and every thread makes this call.
     #[inline(always)]
     pub unsafe fn whole_packs(span: Span, work: &impl PackWork) {
-        let first = span.start + u64::from(thread::thread_idx_x() * LANES as u32);
+        let first = span.start + u64::from(thread::thread_idx_x() * PACK_LEN as u32);
         let place = |pack: usize| Place {
             index: first + pack as u64 * Self::STRIDE as u64,
-            len: LANES as u32,
+            len: PACK_LEN as u32,
         };
         // SAFETY: the caller's conditions, and threads start a pack apart.
         unsafe {
@@ -133,10 +135,10 @@ impl<const THREADS: u32, const LANES: usize, const PACKS: usize> Tiling<THREADS,
     /// As for that, though `span` need not be filled.
     #[inline(always)]
     pub unsafe fn ragged_packs(span: Span, work: &impl PackWork) {
-        let warp_len = WARP_SIZE * LANES as u32;
-        let mut offset = thread::thread_idx_x() * LANES as u32;
+        let warp_len = WARP_SIZE * PACK_LEN as u32;
+        let mut offset = thread::thread_idx_x() * PACK_LEN as u32;
         while offset - offset % warp_len < span.len {
-            let len = span.len.saturating_sub(offset).min(LANES as u32);
+            let len = span.len.saturating_sub(offset).min(PACK_LEN as u32);
             let place = Place { index: span.start + u64::from(offset), len };
             // SAFETY: the caller's conditions, and a warp leaves the loop together.
             unsafe { work.finish(place, work.load(place)) };
@@ -157,14 +159,14 @@ impl<const THREADS: u32, const LANES: usize, const PACKS: usize> Tiling<THREADS,
         outputs: [Operand; OUT],
         mut rule: impl FnMut([R; IN]) -> [R; OUT],
     ) {
-        let aligned = Pack::<LANES>::are_aligned::<R, _>(inputs)
-            & Pack::<LANES>::are_aligned::<R, _>(outputs);
-        let wide_len = if aligned { span.len - span.len % LANES as u32 } else { 0 };
-        let first = thread::thread_idx_x() * LANES as u32;
+        let aligned = Pack::<PACK_LEN>::are_aligned::<R, _>(inputs)
+            & Pack::<PACK_LEN>::are_aligned::<R, _>(outputs);
+        let wide_len = if aligned { span.len - span.len % PACK_LEN as u32 } else { 0 };
+        let first = thread::thread_idx_x() * PACK_LEN as u32;
         let start_of = |pack: usize| first + pack as u32 * Self::STRIDE;
 
         // Every load starts before the first is used, or too few bytes would be in flight.
-        let mut loaded = [[Pack::<LANES>::ZERO; IN]; PACKS];
+        let mut loaded = [[Pack::<PACK_LEN>::ZERO; IN]; PACKS];
         for pack in 0..PACKS {
             if start_of(pack) < wide_len {
                 // SAFETY: the pack is aligned, inside the span and this thread's alone.
@@ -192,18 +194,18 @@ impl<const THREADS: u32, const LANES: usize, const PACKS: usize> Tiling<THREADS,
                 }
             }
             offset += 1;
-            if offset.is_multiple_of(LANES as u32) {
-                offset += Self::STRIDE - LANES as u32;
+            if offset.is_multiple_of(PACK_LEN as u32) {
+                offset += Self::STRIDE - PACK_LEN as u32;
             }
         }
     }
 }
 
-impl<const THREADS: u32, const LANES: usize> Tiling<THREADS, LANES, 1> {
+impl<const THREADS: u32, const PACK_LEN: usize> Tiling<THREADS, PACK_LEN, 1> {
     /// Where this thread's one pack starts in a single tensor of `len` elements, if it has one.
     #[inline(always)]
     pub fn own_pack(len: u64) -> Option<u64> {
-        let (span, offset) = (Self::span_of_single(len), thread::thread_idx_x() * LANES as u32);
+        let (span, offset) = (Self::span_of_single(len), thread::thread_idx_x() * PACK_LEN as u32);
         (offset < span.len).then_some(span.start + u64::from(offset))
     }
 }
@@ -224,7 +226,7 @@ unsafe fn load<R: Real, const N: usize, const IN: usize>(
     packs
 }
 
-/// Decodes one pack of each input, applies `rule` to each lane, and stores the results.
+/// Decodes one pack of each input, applies `rule` to each element, and stores the results.
 ///
 /// # Safety
 /// [`Pack::store`]'s conditions hold for every output, `offset` elements into `span`.
@@ -242,10 +244,10 @@ unsafe fn finish<R: Real, const N: usize, const IN: usize, const OUT: usize>(
         values[input] = packs[input].decode(inputs[input].format());
     }
     let mut results = [[R::ZERO; N]; OUT];
-    for lane in 0..N {
-        let result = rule(core::array::from_fn(|input| values[input][lane]));
+    for element in 0..N {
+        let result = rule(core::array::from_fn(|input| values[input][element]));
         for output in 0..OUT {
-            results[output][lane] = result[output];
+            results[output][element] = result[output];
         }
     }
     for output in 0..OUT {
