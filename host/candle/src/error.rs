@@ -43,6 +43,31 @@ pub enum Error {
     #[non_exhaustive]
     WrongShape { tensor: String, found: Shape, expected: Shape },
 
+    /// A layer's argument has the wrong shape.
+    #[error("{tensor} has shape {found:?}; pass one with {expected}")]
+    #[non_exhaustive]
+    ArgumentShape { tensor: String, found: Shape, expected: String },
+
+    /// A layer's argument has the wrong type.
+    #[error("{tensor} is {}; pass {expected}", found.as_str())]
+    #[non_exhaustive]
+    ArgumentType { tensor: String, found: DType, expected: String },
+
+    /// A layer's argument is on another device than its first.
+    #[error("{tensor} is on {found} but {expected}; use clones of one `Device`")]
+    #[non_exhaustive]
+    ArgumentDevice { tensor: String, found: String, expected: String },
+
+    /// An id or a label names no row or class. On an NVIDIA GPU it gives NaN instead.
+    #[error("element {position} of {tensor} is {id}; pass numbers from 0 to {}", limit - 1)]
+    #[non_exhaustive]
+    IdOutOfRange { tensor: String, position: usize, id: i64, limit: usize },
+
+    /// A layer's setting is NaN or out of range.
+    #[error("`{setting}` is {value}; set it to {expected}")]
+    #[non_exhaustive]
+    LayerSetting { setting: &'static str, value: String, expected: &'static str },
+
     /// A tensor was assembled from a storage that does not suit it.
     #[error("{tensor} {problem}; make it with one of candle's constructors")]
     #[non_exhaustive]
@@ -54,7 +79,9 @@ pub enum Error {
     UnknownName { name: String },
 
     /// A graph would hold the addresses of tensors that candle goes on to free.
-    #[error("candle's stream is being captured in a graph; use the optimizer before or after")]
+    #[error(
+        "candle's stream is being captured in a graph; use the optimizer and the layers before or after"
+    )]
     Capturing,
 
     /// Gradients have been accumulated, and the call would lose them or leave them for a later step.

@@ -45,6 +45,7 @@ mod bridge;
 mod builder;
 mod distributed;
 mod error;
+pub mod layers;
 mod optimizer;
 
 pub use bridge::open_device;

@@ -71,7 +71,6 @@ impl<'a> Input<'a> {
     }
 
     /// As a floating-point tensor. It must be present.
-    #[allow(dead_code)]
     pub fn tensor(self) -> Result<TensorRef<'a>> {
         Ok(self.optional()?.expect(ABSENT))
     }

@@ -74,7 +74,6 @@ impl Bridge {
     }
 
     /// A new tensor for a kernel to fill completely. On a GPU it costs no pass over the memory.
-    #[allow(dead_code)]
     pub fn output(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
         if self.device.is_cpu() {
             return Ok(Tensor::zeros(shape, dtype, &self.device)?);
@@ -85,7 +84,6 @@ impl Bridge {
 
     /// Takes the storage out of an [`output`](Self::output) that has no clones, for a custom
     /// operation to return without a copy.
-    #[allow(dead_code)]
     pub fn into_storage(output: Tensor) -> Storage {
         mem::replace(&mut locks::of(&output).write(), Storage::Cpu(CpuStorage::U8(Vec::new())))
     }
@@ -108,7 +106,6 @@ impl Bridge {
     }
 
     /// Like [`Self::lend`], for the few tensors of a layer, which may be absent or hold integers.
-    #[allow(dead_code)]
     pub fn lend_each<const WRITTEN: usize, const READ: usize, T>(
         &self,
         written: [Option<Loan<'_>>; WRITTEN],

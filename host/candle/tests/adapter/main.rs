@@ -5,6 +5,7 @@ mod compact;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod gradients;
+mod layers;
 mod refusals;
 mod scaling;
 mod steering;

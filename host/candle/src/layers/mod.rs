@@ -1,0 +1,54 @@
+//! Fused layers with backward passes, under the names and signatures of [`candle_nn`]'s.
+//!
+//! On an NVIDIA GPU a layer is a kernel or two in each direction, on candle's stream. On the CPU and
+//! Metal it is made of candle's own differentiable operations, so the same model runs anywhere.
+//! Tensors are `f32`, `f16` or `bf16`, and a parameter that is not a variable gets no gradient.
+//!
+//! ```
+//! use candle_core::{DType, Device, Module, Tensor};
+//! use candle_nn::{VarBuilder, VarMap};
+//! use fusedstep_candle::layers;
+//!
+//! let (device, vars) = (Device::Cpu, VarMap::new());
+//! let vb = VarBuilder::from_varmap(&vars, DType::BF16, &device);
+//! let embedding = layers::embedding(100, 16, vb.pp("embedding"))?;
+//! let norm = layers::rms_norm(16, 1e-5, vb.pp("norm"))?;
+//!
+//! let ids = Tensor::new(&[[3_u32, 14, 15]], &device)?;
+//! let loss = layers::ops::cross_entropy(&norm.forward(&embedding.forward(&ids)?)?, &ids)?;
+//! let grads = loss.backward()?;
+//! assert!(vars.all_vars().iter().all(|var| grads.get(var).is_some()));
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+
+mod arguments;
+mod autograd;
+mod cross_entropy;
+mod embedding;
+mod gated;
+mod ids;
+mod kernels;
+mod norm_modules;
+mod normalization;
+mod rotary;
+mod softmax;
+mod weight_norm;
+
+pub use cross_entropy::CrossEntropy;
+pub use embedding::{Embedding, embedding};
+pub use kernels::with_emulator;
+pub use norm_modules::{LayerNorm, RmsNorm, gemma_rms_norm, layer_norm, rms_norm};
+pub use rotary::Rotary;
+pub use softmax::Softmax;
+pub use weight_norm::{WeightNorm, weight_norm};
+
+/// The layers as differentiable functions of their parameters.
+pub mod ops {
+    pub use super::cross_entropy::cross_entropy;
+    pub use super::embedding::look_up as embedding;
+    pub use super::gated::gated;
+    pub use super::normalization::{layer_norm, rms_norm};
+    pub use super::rotary::{rope, rope_i, rope_thd};
+    pub use super::softmax::softmax_last_dim;
+    pub use super::weight_norm::normalise as weight_norm;
+}

@@ -1,0 +1,80 @@
+//! How the layers behave in candle's graph.
+
+use candle_core::{DType, Device, Module, Tensor, Var};
+use candle_nn::Activation;
+use fusedstep_candle::layers::{LayerNorm, ops, with_emulator};
+
+use super::compare::*;
+use crate::support::*;
+
+#[test]
+fn the_switch_makes_a_layer_one_operation_and_ends_with_its_closure() -> Outcome {
+    let x = Var::ones(4, DType::F32, &Device::Cpu)?;
+    let operations = || ops::softmax_last_dim(&x).map(|y| y.sorted_nodes().len() - 1);
+    assert_eq!(with_emulator(operations)?, 1);
+    assert!(operations()? > 1);
+    Ok(())
+}
+
+#[test]
+fn constants_make_no_graph() -> Outcome {
+    on_each_path(|device, _| {
+        let x = Tensor::ones(4, DType::F32, device)?;
+        let (y, sum) = LayerNorm::new_no_bias(x.clone(), 1e-5).forward_with_residual(&x, &x)?;
+        assert!(!y.track_op() && !sum.track_op());
+        Ok(())
+    })
+}
+
+#[test]
+fn one_tensor_may_be_several_arguments() -> Outcome {
+    let ours = |x: &[Tensor]| ops::gated(&x[0], &x[0], Activation::Silu);
+    assert_matches_within(2.0, &[&[9]], ours, |x| x[0].silu()? * &x[0])
+}
+
+#[test]
+fn threads_may_differentiate_one_graph_at_once_and_again() -> Outcome {
+    let leaf = |seed| Var::from_tensor(&noise(&[8], seed, DType::F32)?);
+    let (x, residual, weight, bias) = (leaf(0)?, leaf(1)?, leaf(2)?, leaf(3)?);
+    let norm = LayerNorm::new(weight.as_tensor().clone(), bias.as_tensor().clone(), 1e-5);
+    let (y, sum) = with_emulator(|| norm.forward_with_residual(&x, &residual))?;
+    let loss = (y * sum)?.sum_all()?;
+    let gradient = |scale: f64| -> Outcome<Tensor> {
+        let grads = (&loss * scale)?.backward()?;
+        Ok((Tensor::stack(
+            &[&x, &residual, &weight, &bias].map(|var| grads.get(var).unwrap()),
+            0,
+        )? / scale)?)
+    };
+    let alone = values(&gradient(1.0)?)?;
+    std::thread::scope(|scope| {
+        for scale in [2.0, 4.0] {
+            let (gradient, alone) = (&gradient, &alone);
+            scope.spawn(move || {
+                (0..20)
+                    .for_each(|_| assert_eq!(&values(&gradient(scale).unwrap()).unwrap(), alone));
+            });
+        }
+    });
+    Ok(())
+}
+
+#[test]
+fn an_empty_batch_gives_empty_results() -> Outcome {
+    on_each_path(|device, _| {
+        let (x, weight) =
+            (Tensor::zeros((0, 4), DType::F32, device)?, Tensor::ones(4, DType::F32, device)?);
+        let (table, ids) =
+            (Tensor::ones((3, 4), DType::F32, device)?, Tensor::zeros(0, DType::I64, device)?);
+        for y in [
+            ops::gated(&x, &x, Activation::Silu)?,
+            ops::softmax_last_dim(&x)?,
+            LayerNorm::new_no_bias(weight, 1e-5).forward(&x)?,
+            ops::embedding(&table, &ids)?,
+        ] {
+            assert_eq!(y.dims(), [0, 4]);
+        }
+        assert_eq!(values(&ops::cross_entropy(&x, &ids)?)?, [0.0]);
+        Ok(())
+    })
+}
