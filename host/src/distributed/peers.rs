@@ -25,7 +25,6 @@ impl Fingerprint {
 
     /// A checksum of every bit of `tensors`, which are copied to the host a piece at a time.
     /// A summary such as a norm would miss weights that differ only in their order or signs.
-    #[allow(dead_code)]
     pub fn of_bits(what: &'static str, stream: &Stream, tensors: &[TensorRef<'_>]) -> Result<Self> {
         let mut hasher = crc32fast::Hasher::new();
         for bytes in tensors.iter().map(|tensor| tensor.region.as_bytes()) {

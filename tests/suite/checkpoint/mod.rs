@@ -2,6 +2,7 @@
 
 pub mod file;
 mod format;
+mod partly_loaded;
 mod refusals;
 mod resume;
 mod run;

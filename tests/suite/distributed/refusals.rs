@@ -1,9 +1,7 @@
 //! Ranks that do not match all get an error, and none is left waiting.
 
 use fusedstep::distributed::{Communicator, InProcess, copy_from_first};
-use fusedstep::{
-    Adam, Buffer, DType, Graph, LossScale, Optimizer, Result, Sgd, Stream, TensorMut, ViewMut,
-};
+use fusedstep::{Adam, Buffer, DType, Graph, LossScale, Optimizer, Result, Sgd, Stream, TensorMut};
 
 use super::run::{Mode, on_ranks};
 use crate::support::*;
@@ -121,74 +119,37 @@ fn nothing_is_copied_from_the_first_rank_unless_all_have_the_same_dense_tensors(
     });
 }
 
-/// A lone rank that reads what it should broadcast on a stream of its own.
-struct Wanderer;
-
-impl Communicator for Wanderer {
-    fn rank(&self) -> usize {
-        0
-    }
-
-    fn size(&self) -> usize {
-        1
-    }
-
-    fn sum(&self, _: &Stream, _: ViewMut<'_, f32>, _: Option<usize>) -> Outcome {
-        Ok(())
-    }
-
-    fn broadcast(
-        &self,
-        _: &Stream,
-        views: &mut dyn Iterator<Item = (usize, ViewMut<'_, u8>)>,
-    ) -> Outcome {
-        for (_, bytes) in views {
-            bytes.view().to_vec(&stream())?;
-        }
-        Ok(())
-    }
-}
-
 #[test]
 fn a_communicator_cannot_take_a_parameter_to_a_stream_that_would_not_keep_it_alive() {
     let stream = stream();
-    let mut model = Model::ones(&stream, Sgd::new(0.1), &[1], |builder| builder.sharded(Wanderer));
+    let wanderer =
+        LoneRank::new(|_, bytes| bytes.view().to_vec(&crate::support::stream()).map(drop));
+    let mut model = Model::ones(&stream, Sgd::new(0.1), &[1], |builder| builder.sharded(wanderer));
     assert_refused!(model.step(&stream, &[None]), WrongStream, "lent");
 }
 
-/// A lone rank that notes how much memory is allocated at each broadcast.
-#[derive(Default)]
-struct Accountant(std::sync::Mutex<Vec<usize>>);
-
-impl Communicator for Accountant {
-    fn rank(&self) -> usize {
-        0
-    }
-
-    fn size(&self) -> usize {
-        1
-    }
-
-    fn sum(&self, _: &Stream, _: ViewMut<'_, f32>, _: Option<usize>) -> Outcome {
-        Ok(())
-    }
-
-    fn broadcast(
-        &self,
-        stream: &Stream,
-        _: &mut dyn Iterator<Item = (usize, ViewMut<'_, u8>)>,
-    ) -> Outcome {
-        self.0.lock().unwrap().push(stream.device().allocated_bytes());
-        Ok(())
+#[test]
+fn weights_that_have_the_same_norm_on_every_rank_but_other_bits_are_refused() {
+    type Change = fn(&mut Setup);
+    let changes: [Change; 3] = [
+        |setup| setup.params[0].2[0] = -1.0,
+        |setup| setup.params[1].2[1] = -1.0,
+        |setup| setup.params[0].2[1] = 1.0 - 0.5_f64.powi(24),
+    ];
+    for outcome in changes.into_iter().flat_map(build_with) {
+        assert_refused!(outcome, RanksDiffer, "rank 2", "copy_from_first");
     }
 }
 
 /// A free between two ranks' launches can deadlock NCCL.
 #[test]
 fn copying_from_the_first_rank_frees_nothing_between_its_collectives() -> Outcome {
-    let (stream, ranks) = (Stream::new(&private_device())?, Accountant::default());
+    let (stream, (note, notes)) = (Stream::new(&private_device())?, std::sync::mpsc::channel());
+    let ranks = LoneRank::new(move |stream, _| {
+        note.send(stream.device().allocated_bytes()).map_err(fusedstep::Error::external)
+    });
     copy_from_first(&stream, &ranks, [&mut Buffer::<f32>::zeroed(&stream, 1)?])?;
-    let allocated = ranks.0.into_inner().unwrap();
+    let allocated: Vec<_> = notes.try_iter().collect();
     assert_eq!(allocated, [allocated[0]; 2]);
     Ok(())
 }
