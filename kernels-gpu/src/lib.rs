@@ -34,4 +34,4 @@ pub mod rules;
 pub mod shapes;
 
 #[cfg(not(target_arch = "nvptx64"))]
-pub use device::emulated::scheduler as emulator;
+pub use device::emulated::machine as emulator;

@@ -3,9 +3,10 @@
 
 pub mod copy;
 pub mod hopper;
+pub mod machine;
 pub mod matrix;
 mod pending;
-pub mod scheduler;
+mod scheduler;
 
 pub use core::convert::{identity as afresh, identity as opaque};
 
