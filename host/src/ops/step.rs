@@ -83,7 +83,7 @@ type RuleState = (State, bool);
 
 /// One update by any [`Algorithm`]. It leaves the gradients unchanged.
 ///
-/// This is every one of Apex's multi-tensor optimizers: their capturable and master-weight forms
+/// It replaces all of Apex's multi-tensor optimizers, whose capturable and master-weight variants
 /// are options here. Unlike an [`Optimizer`](crate::Optimizer), it does not look for overflow in
 /// the gradients, count steps or move a loss scale.
 ///
@@ -177,7 +177,7 @@ impl<'a, A: Algorithm> Step<'a, A> {
 
     /// Like [`Self::skip_if`], and raises `flag` if a norm is not finite: the one given to
     /// [`Self::clip`], NovoGrad's of a gradient, or LAMB's of a parameter or direction. Only the
-    /// first of those also skips this update.
+    /// norm given to `clip` also skips this update.
     pub fn skip_or_raise(self, flag: impl Into<ViewMut<'a, i32>>) -> Self {
         Self { flag: FlagUse::SkipOrRaise(flag.into()), ..self }
     }

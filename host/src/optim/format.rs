@@ -117,7 +117,7 @@ impl StateFormat {
         self.dtype(part).bitsize() / 8
     }
 
-    /// A part's bytes for these of a parameter's elements, which start with a block.
+    /// The range of a part's bytes that belongs to `elements`, which begin at the start of a block.
     pub(super) fn bytes(self, part: Part, elements: Range<usize>) -> Range<usize> {
         let offset = |element| part.len(element).saturating_mul(self.size(part));
         offset(elements.start)..offset(elements.end)

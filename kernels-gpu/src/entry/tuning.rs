@@ -9,7 +9,8 @@ use crate::kernel::Bounds;
 /// On an H100, five blocks at once, not four, make Adam on GPT-2 1% faster.
 pub type UpdateTiling = Tiling<256, 4, 1>;
 pub const UPDATE: Bounds = UpdateTiling::bounds(5);
-/// A moving average takes four more registers, and its load makes up for the block that is lost.
+/// Kernels that keep a moving average hold one more pack, so they get more registers and fewer
+/// blocks. The extra load keeps about as many bytes in flight. Chosen by counting, not measured.
 pub const AVERAGED_UPDATE: Bounds = UpdateTiling::bounds(4);
 pub const UPDATE_F64: Bounds = UpdateTiling::bounds(2);
 
@@ -18,8 +19,9 @@ pub type Bf16MomentsTiling = Tiling<256, 8, 1>;
 pub const BF16_MOMENTS: Bounds = Bf16MomentsTiling::bounds(4);
 pub const AVERAGED_BF16_MOMENTS: Bounds = Bf16MomentsTiling::bounds(3);
 
-/// With 8-bit state, instructions are nearly as scarce as bandwidth. Two packs halve what a thread
-/// spends on its tables for each element, and keep 112 bytes in flight. Chosen by counting.
+/// With 8-bit state, the kernel is nearly as limited by instructions as by bandwidth. With two packs,
+/// a thread reads its tensor's addresses and step half as often for each element, and has 112 bytes
+/// of loads in flight. Chosen by counting, not measured.
 pub type EightBitTiling = Tiling<128, 8, 2>;
 pub const EIGHT_BIT: Bounds = EightBitTiling::bounds(6);
 pub const AVERAGED_EIGHT_BIT: Bounds = EightBitTiling::bounds(4);

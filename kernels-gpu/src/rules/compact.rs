@@ -58,7 +58,8 @@ impl Compact {
 
     /// A master weight as the codes of the nearest `bf16` and of a signed remainder.
     ///
-    /// Ties go away from zero. Ties to even would need 65,537 remainders.
+    /// Ties go away from zero. With ties to even, an even `bf16` would own the ties on both of its
+    /// sides, and so need 65,537 different remainders.
     #[inline(always)]
     pub fn split(self, master: f32, noise: u32) -> (u32, u32) {
         // A NaN's bits may be all ones, which rounding would carry out of.
@@ -115,32 +116,34 @@ impl Compact {
 /// v:  8 bits for max(v, floor)                   floor ≈ 2⁻³²·max v
 /// ```
 ///
-/// So `m` can fade to exactly 0, and `v` cannot: `m/√v` is never magnified by a lost `v`. Those
-/// floats do not depend on the floor, so a `v` gains no error when its block's floor moves.
+/// So `m` can decay to exactly 0, but `v` cannot, which would make `m/√v` huge. The values that `v`
+/// can take are the same for every floor, so it gains no error when its block's floor moves.
 #[derive(Clone, Copy)]
 pub struct Floor(pub f32);
 
 impl Floor {
-    /// The bit of an `f32` that one count adds.
+    /// The bit of an `f32` that one step adds: its third mantissa bit.
     const PLACE: u32 = 20;
 
     /// For a block whose largest magnitude is `largest`.
     #[inline(always)]
     pub fn under(largest: f32, sign: Sign) -> Self {
-        // Leaves one code for rounding up, and in `m` one more for adding the floor.
+        // The top code is left free for `largest` to round up to. A signed moment leaves one more,
+        // because its code counts to `|m| + floor`.
         let counts = if sign == Sign::Signed { 0x7f - 2 } else { 0xff - 1 };
         Self(f32::from_bits(
             (largest.to_bits() >> Self::PLACE).saturating_sub(counts) << Self::PLACE,
         ))
     }
 
-    /// The count in the top byte, and its fraction below that.
+    /// The steps from the floor up to `value`: whole ones in the top byte, and the fraction below.
     #[inline(always)]
     fn count_to(self, value: f32) -> u32 {
         let align = |float: f32| float.to_bits() << (24 - Self::PLACE);
         align(value).wrapping_sub(align(self.0))
     }
 
+    /// The value that is `code` steps above the floor.
     #[inline(always)]
     fn count_up(self, code: u32) -> f32 {
         f32::from_bits(self.0.to_bits().wrapping_add(code >> (24 - Self::PLACE)))

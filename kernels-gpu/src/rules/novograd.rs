@@ -8,8 +8,8 @@
 //! decoupled decay:  m ← β₁·m + β₃·g                p ← p − lr·(m̂/D + λ·p)
 //! ```
 //!
-//! The max norm is averaged linearly, for which the root in `D` is not the unbiased divisor. Apex
-//! has it, and removing it would change training runs.
+//! The max norm is averaged without squaring, so its unbiased divisor would be `1 − β₂ᵗ`, without
+//! the root. Apex takes the root anyway, and so do we, since removing it would change training runs.
 
 use super::norm::NormKind;
 use super::state::StateSpec;
@@ -71,7 +71,7 @@ impl Prepare for NovoGradStep {
             beta1: rule.beta1 as f32,
             beta3: gradient_weight(rule.grad_averaging, rule.beta1) as f32,
             gradient_factor: early as f32,
-            // With the least ε the quotient can pass `f32::MAX`, and ∞·0 would be NaN.
+            // With a tiny ε the quotient can pass `f32::MAX`, and ∞·0 would be NaN.
             moment_factor: (late / correction(rule.beta1)).clamp(0.0, f32::MAX as f64) as f32,
             decay: DecayRates::new(group.decay),
         }

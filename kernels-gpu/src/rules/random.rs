@@ -1,4 +1,5 @@
-//! Random bits for rounding. They are a hash of where and when, so nothing is kept between steps.
+//! Random bits for rounding. They are a hash of the tensor, the step number and the element,
+//! so no generator has state to save.
 
 /// 2³² over the golden ratio, whose multiples spread evenly.
 const GOLDEN: u32 = 0x9e37_79b9;
@@ -15,22 +16,22 @@ fn mix(mut x: u32) -> u32 {
     x ^ x >> 16
 }
 
-/// The bits of one tensor's step.
+/// The source of random bits for one step of one tensor.
 #[derive(Clone, Copy)]
 pub struct Generator(u32);
 
 impl Generator {
-    /// `key` stands for the seed and the tensor.
+    /// `key` is a hash of the seed and the parameter's name.
     #[inline(always)]
     pub fn new(key: u32, step: u64) -> Self {
         Self(mix(key.wrapping_add((step as u32).wrapping_mul(GOLDEN))))
     }
 
-    /// Uniform noise for each element of run number `run`, of `N` elements. The run shares one
-    /// hash, so its roundings are not independent, but each is unbiased and fresh on every step.
+    /// Uniform noise for the `N` elements of pack number `pack`. They share one hash, so their
+    /// roundings are not independent, but each is unbiased and differs from step to step.
     #[inline(always)]
-    pub fn noise<const N: usize>(self, run: u64) -> [u32; N] {
-        let hash = mix(self.0 ^ run as u32);
-        core::array::from_fn(|lane| hash.wrapping_add(GOLDEN.wrapping_mul(lane as u32)))
+    pub fn noise<const N: usize>(self, pack: u64) -> [u32; N] {
+        let hash = mix(self.0 ^ pack as u32);
+        core::array::from_fn(|i| hash.wrapping_add(GOLDEN.wrapping_mul(i as u32)))
     }
 }
