@@ -6,7 +6,7 @@
 //! `ops/update_scale.rs` is the shortest example.
 
 // Some of this is for operations that only the `layers` feature has.
-#![cfg_attr(not(test), allow(dead_code, unused_imports))]
+#![cfg_attr(not(feature = "layers"), allow(dead_code, unused_imports))]
 
 mod checker;
 mod expected;

@@ -77,6 +77,7 @@ pub struct ColumnPartials {
 impl ColumnPartials {
     /// The matrix of sum number `which`.
     #[inline(always)]
+    #[cfg_attr(not(feature = "layers"), allow(dead_code))]
     pub(crate) fn matrix(&self, which: usize) -> Option<Ptr<f32>> {
         self.first.map(|first| first.at(which * (self.blocks * self.pitch) as usize))
     }

@@ -44,6 +44,7 @@ impl<const N: usize> Place<N> {
     /// # Safety
     /// Those elements are live, nothing is writing them, and they are aligned if the strip is.
     #[inline(always)]
+    #[cfg_attr(not(feature = "layers"), allow(dead_code))]
     pub unsafe fn read<S: Stored<Real = f32>>(&self, tensor: Operand, index: u64) -> [f32; N] {
         // SAFETY: the caller's conditions.
         let read_as = |format: Format| unsafe {
