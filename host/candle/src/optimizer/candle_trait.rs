@@ -34,7 +34,7 @@ impl<A: GroupSettings> candle_nn::Optimizer for Optimizer<A> {
         self.leading_rate() * self.inner.lr_multiplier()
     }
 
-    /// Makes [`learning_rate`](Self::learning_rate) `lr`. Groups with different rates keep their
+    /// Makes `learning_rate` return `lr`. Groups with different rates keep their
     /// proportions, even through a rate of 0, because this then sets the
     /// [multiplier](Optimizer::set_lr_multiplier).
     ///
