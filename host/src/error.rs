@@ -180,6 +180,16 @@ pub enum Error {
     #[error("an earlier `load` was interrupted part way; load a checkpoint again")]
     PartlyLoaded,
 
+    /// The state that was loaded belongs to other values of `count` parameters, as when the model
+    /// and the optimizer were saved at different steps.
+    #[error(
+        "the loaded state was saved with other values of {count} parameter(s), such as `{param}`; \
+         restore the model from the same step as the optimizer, or call `refresh_params` (in candle, \
+         `reload_vars`) if you changed them on purpose"
+    )]
+    #[non_exhaustive]
+    StateForOtherWeights { param: String, count: usize },
+
     /// Steps that ran at the same time left a mixture of their reports.
     #[error(
         "several steps ran at once, so the report is a mixture of theirs; order the streams that \

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::backend::{Queue, Recording};
+use crate::backend::Recording;
 use crate::stream::{CAPTURING, Retained};
 use crate::{Device, Error, Result, Stream};
 
@@ -42,11 +42,11 @@ pub struct Graph {
     device: Device,
 }
 
-/// What an object needs done before each replay of its work, on the queue that will replay it. An
+/// What an object needs done before each replay of its work, on the stream that will replay it. An
 /// error stops the replay. A capturing stream takes one through [`Stream::retain`].
 pub(crate) struct BeforeReplay(pub Box<Hook>);
 
-type Hook = dyn Fn(&dyn Queue) -> Result<()> + Send + Sync;
+type Hook = dyn Fn(&Stream) -> Result<()> + Send + Sync;
 
 impl Graph {
     /// Records what `work` queues on the stream that it is given, without running it.
@@ -72,12 +72,12 @@ impl Graph {
     /// Queues one replay.
     ///
     /// # Errors
-    /// [`Error::GraphOutdated`] or [`Error::AverageSwappedIn`] if it holds an optimizer's step that
-    /// would now be wrong.
+    /// [`Error::GraphOutdated`], [`Error::AverageSwappedIn`] or [`Error::StateForOtherWeights`] if
+    /// it holds an optimizer's step that would now be wrong.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         self.device.require_same(stream.device(), "the graph")?;
         let queue = stream.eager("launching a graph")?;
-        self.before_replay.iter().try_for_each(|hook| hook.0(queue))?;
+        self.before_replay.iter().try_for_each(|hook| hook.0(stream))?;
         // SAFETY: the device is the same, and `_memory` holds all that the launches use, except
         // raw views, whose maker vouched for them.
         unsafe { self.recording.replay(queue) }

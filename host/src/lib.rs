@@ -78,6 +78,8 @@ pub use loss_scaler::{LossScaler, ScalerStatus};
 pub use memory::{
     Buffer, DType, Element, Float, MaybeTensor, MaybeTensorMut, TensorMut, TensorRef, View, ViewMut,
 };
-pub use optim::{GradNorms, Optimizer, OptimizerBuilder, Report, StateFormat, Update};
+pub use optim::{
+    GradNorms, LoadOptions, LoadReport, Optimizer, OptimizerBuilder, Report, StateFormat, Update,
+};
 pub use plan::Plan;
 pub use stream::Stream;

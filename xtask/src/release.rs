@@ -22,11 +22,15 @@ const PROGRAMS: [&str; 6] =
 /// The parts of the release's suite that take most of its time. Today's suite has the same tests.
 const SLOW_TESTS: [&str; 4] = ["mlp::", "weight_norm::", "huge::", "_long"];
 
+/// The one test of the release that no longer holds. It marks a file as version 2 to stand for a
+/// version from the future, and today's library reads version 2. Today's suite has it with version 3.
+const OUTDATED_TEST: &str = "--skip=a_newer_version_is_named_whatever_its_record_holds";
+
 const LIBRARY: [&str; 3] =
     ["--package=fusedstep-tests", "--package=fusedstep-bench", "--package=release-examples"];
 const ADAPTER: &str = "--package=release-adapter";
 
-/// With `all`, it runs every test of the release, the adapter's included.
+/// With `all`, it runs every other test of the release, the adapter's included.
 pub fn check(all: bool) -> Result<()> {
     extract()?;
     let run = |mut cargo: Command, arguments: &[&[&str]]| {
@@ -40,7 +44,7 @@ pub fn check(all: bool) -> Result<()> {
     println!("the release's programs compile, with every feature");
 
     let (suite, mut cargo) =
-        (&["test", "--quiet", "--test=suite", LIBRARY[0], "--"], tools::cargo());
+        (&["test", "--quiet", "--test=suite", LIBRARY[0], "--", OUTDATED_TEST], tools::cargo());
     if all {
         run(cargo, &[suite])?;
         return run(tools::cargo(), &[&["test", "--quiet", "--tests", ADAPTER]]);

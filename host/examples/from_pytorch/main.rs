@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use fusedstep::{Adam, Buffer, Device, LossScale, Optimizer, Stream, Update};
+use fusedstep::{Adam, Buffer, Device, LoadOptions, LossScale, Optimizer, Stream, Update};
 use safetensors::SafeTensors;
 
 /// As in run_adamw.py.
@@ -42,7 +42,8 @@ fn main() -> Result<()> {
         .group("biases", Adam::new(0.0), named().filter(|(name, _)| name.ends_with("bias")))
         .loss_scale(LossScale::dynamic())
         .build()?;
-    optimizer.load(&stream, folder.join("optimizer.safetensors"))?;
+    let options = LoadOptions::new().use_saved_settings();
+    optimizer.load_with(&stream, folder.join("optimizer.safetensors"), &mut params, options)?;
 
     for step in 0..STEPS {
         let grads = upload(&format!("grad{step}"))?;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use fusedstep::mlp::{Activation, Mlp, Network};
 use fusedstep::ops::{CrossEntropy, CrossEntropyTensors};
-use fusedstep::{Adam, Buffer, DType, LossScale, Optimizer, Result, Stream, f16};
+use fusedstep::{Adam, Buffer, DType, LoadOptions, LossScale, Optimizer, Result, Stream, f16};
 
 use crate::digits::{CLASSES, Digit, PIXELS};
 
@@ -99,6 +99,7 @@ impl Model {
     pub fn load(&mut self, stream: &Stream, folder: &Path) -> Result<()> {
         let [model, optimizer] = FILES.map(|name| folder.join(name));
         self.mlp.load(stream, model)?;
-        self.optimizer.load(stream, optimizer)
+        let options = LoadOptions::new().keep_settings();
+        self.optimizer.load_with(stream, optimizer, self.mlp.params_mut(), options).map(drop)
     }
 }

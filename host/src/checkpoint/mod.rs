@@ -17,16 +17,28 @@ pub use self::atomic::Replacement;
 pub use self::header::{TensorFile, encode_header};
 pub use self::read::Reader;
 pub use self::scaler::ScalerRecord;
-pub use self::write::save;
+pub use self::write::{Description, save};
+use crate::memory::Shape;
 use crate::{Result, Stream, View};
 
-const VERSION: u64 = 1;
+/// What a file is a checkpoint of.
+#[derive(Clone, Copy)]
+pub struct Kind {
+    /// The metadata's `format`.
+    pub name: &'static str,
+    /// The versions from 1 to this one can be read.
+    pub newest_version: u64,
+}
 
 /// The keys of the safetensors metadata.
 const FORMAT_KEY: &str = "format";
 const VERSION_KEY: &str = "version";
 const RECORD_KEY: &str = "record";
 const CHECKSUM_KEY: &str = "checksum";
+const NOTES_KEY: &str = "notes";
+/// The notes have a checksum of their own, because a reader that ignores them leaves them out of
+/// the main one.
+const NOTES_CHECKSUM_KEY: &str = "notes_checksum";
 
 /// What passes through the host at once.
 const PIECE_BYTES: usize = 4 << 20;
@@ -43,6 +55,8 @@ pub enum Item<'a> {
 pub struct Values<'a> {
     pub dtype: Dtype,
     pub len: usize,
+    /// If it is unknown, the tensor is saved flat.
+    pub shape: Shape,
     /// Absent if only another rank has them.
     pub bytes: Option<View<'a, u8>>,
     /// The one rank that has them, unless all do.
@@ -62,13 +76,20 @@ impl Item<'_> {
 
     fn shape(&self) -> Vec<usize> {
         match self {
-            Self::Values(values) => vec![values.len],
+            Self::Values(values) => values.shape.sizes().unwrap_or_else(|| vec![values.len]),
             Self::Count(_) => vec![],
         }
     }
 
+    fn len(&self) -> usize {
+        match self {
+            Self::Values(values) => values.len,
+            Self::Count(_) => 1,
+        }
+    }
+
     fn bytes(&self) -> usize {
-        self.shape().iter().product::<usize>() * self.dtype().bitsize() / 8
+        self.len() * self.dtype().bitsize() / 8
     }
 
     /// Waits for `stream`, and returns a range of its bytes, or zeros for another rank's.

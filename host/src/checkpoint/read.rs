@@ -7,10 +7,8 @@ use std::path::{Path, PathBuf};
 use crc32fast::Hasher;
 use serde::de::DeserializeOwned;
 
-use super::{
-    CHECKSUM_KEY, Contents, FORMAT_KEY, Item, PIECE_BYTES, RECORD_KEY, VERSION, VERSION_KEY,
-};
-use super::{TensorFile, Values, checksum_text, pieces};
+use super::{CHECKSUM_KEY, FORMAT_KEY, NOTES_CHECKSUM_KEY, NOTES_KEY, RECORD_KEY, VERSION_KEY};
+use super::{Contents, Item, Kind, PIECE_BYTES, TensorFile, Values, checksum_text, pieces};
 use crate::CheckpointProblem::{self, Damaged, Foreign, Mismatch, Newer};
 use crate::{Error, Result, Stream, ViewMut};
 
@@ -21,22 +19,23 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn open(path: &Path, format: &'static str) -> Result<Self> {
-        let mut reader = Self::read_header(path, format)
+    pub fn open(path: &Path, kind: Kind) -> Result<Self> {
+        let mut reader = Self::read_header(path, kind)
             .map_err(|problem| Error::Checkpoint { path: path.into(), problem })?;
         reader.scan(|_, _, _| Ok(()))?;
         Ok(reader)
     }
 
-    fn read_header(path: &Path, format: &'static str) -> Result<Self, CheckpointProblem> {
+    fn read_header(path: &Path, kind: Kind) -> Result<Self, CheckpointProblem> {
+        let format = kind.name;
         let reader = Self { path: path.into(), file: TensorFile::open(path, format)? };
         if reader.entry(FORMAT_KEY) != format {
             return Err(Foreign(format));
         }
-        match reader.entry(VERSION_KEY).parse() {
-            Ok(VERSION) => {}
-            Ok(version) if version > VERSION => return Err(Newer(version)),
-            _ => return Err(Damaged("it has no valid version".into())),
+        match reader.version() {
+            0 => return Err(Damaged("it has no valid version".into())),
+            version if version > kind.newest_version => return Err(Newer(version)),
+            _ => {}
         }
         reader.file.check_len()?;
         Ok(reader)
@@ -49,6 +48,11 @@ impl Reader {
             .as_ref()
             .and_then(|entries| entries.get(key))
             .map_or("", String::as_str)
+    }
+
+    /// The format version, or 0 if it has none.
+    pub fn version(&self) -> u64 {
+        self.entry(VERSION_KEY).parse().unwrap_or(0)
     }
 
     /// What tells this file from another.
@@ -64,21 +68,42 @@ impl Reader {
         self.error(Damaged(how.to_string()))
     }
 
+    pub fn mismatch(&self, how: String) -> Error {
+        self.error(Mismatch(how))
+    }
+
     /// The JSON record.
     pub fn record<T: DeserializeOwned>(&self) -> Result<T> {
         serde_json::from_str(self.entry(RECORD_KEY))
             .map_err(|error| self.damaged(format!("its record: {error}")))
     }
 
-    /// Fails unless the file has exactly these tensors. Any shape with the right size will do.
-    pub fn check(&self, contents: &Contents<'_>) -> Result<()> {
-        let refuse = |what| Err(self.error(Mismatch(what)));
+    /// The JSON notes, which a file may lack.
+    pub fn notes<T: DeserializeOwned + Default>(&self) -> Result<T> {
+        let (notes, checksum) = (self.entry(NOTES_KEY), self.entry(NOTES_CHECKSUM_KEY));
+        if notes.is_empty() && checksum.is_empty() {
+            return Ok(T::default());
+        }
+        if checksum_text(crc32fast::hash(notes.as_bytes())) != checksum {
+            return Err(self.damaged("the checksum of its notes does not match"));
+        }
+        serde_json::from_str(notes).map_err(|error| self.damaged(format!("its notes: {error}")))
+    }
+
+    /// The shape of a tensor, if the file has it.
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.file.metadata.info(name).map(|info| &info.shape[..])
+    }
+
+    /// Fails unless the file has these tensors, with their types and lengths, and no other that
+    /// `is_ignored` does not excuse.
+    pub fn check(&self, contents: &Contents<'_>, is_ignored: impl Fn(&str) -> bool) -> Result<()> {
+        let refuse = |what| Err(self.mismatch(what));
         for (name, item) in contents {
             let Some(info) = self.file.metadata.info(name) else {
                 return refuse(format!("it lacks `{name}`"));
             };
-            let [found, expected] =
-                [&info.shape, &item.shape()].map(|shape| shape.iter().product::<usize>());
+            let (found, expected) = (info.shape.iter().product::<usize>(), item.len());
             if (info.dtype, found) != (item.dtype(), expected) {
                 return refuse(format!(
                     "its `{name}` is {found} {}, not {expected} {}",
@@ -87,8 +112,8 @@ impl Reader {
                 ));
             }
         }
-        match self.file.metadata.offset_keys().into_iter().find(|name| !contents.contains_key(name))
-        {
+        let mut names = self.file.metadata.offset_keys().into_iter();
+        match names.find(|name| !contents.contains_key(name) && !is_ignored(name)) {
             Some(name) => refuse(format!("it has an extra `{name}`")),
             None => Ok(()),
         }

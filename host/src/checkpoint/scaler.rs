@@ -5,10 +5,10 @@ use std::path::Path;
 use fusedstep_kernels::abi::Scaler;
 use serde::{Deserialize, Serialize};
 
-use super::{Contents, Reader};
+use super::{Contents, Description, Kind, Reader};
 use crate::{LossScale, LossScaler, Result, Stream, settings};
 
-const FORMAT: &str = "fusedstep-loss-scaler";
+const SCALER: Kind = Kind { name: "fusedstep-loss-scaler", newest_version: 1 };
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -76,13 +76,14 @@ impl LossScaler {
     /// An optimizer's checkpoint already includes its scaler, shared or not.
     pub fn save(&self, stream: &Stream, path: impl AsRef<Path>) -> Result<()> {
         let record = ScalerRecord::of(&self.read(stream)?);
-        super::save(path.as_ref(), FORMAT, &record, &Contents::new(), std::iter::empty())
+        let description = Description { kind: SCALER, version: 1, record, notes: None::<()> };
+        super::save(path.as_ref(), description, &Contents::new(), std::iter::empty())
     }
 
     /// Restores what [`save`](Self::save) wrote, or changes nothing. Waits for `stream`.
     pub fn load(&mut self, stream: &Stream, path: impl AsRef<Path>) -> Result<()> {
-        let reader = Reader::open(path.as_ref(), FORMAT)?;
-        reader.check(&Contents::new())?;
+        let reader = Reader::open(path.as_ref(), SCALER)?;
+        reader.check(&Contents::new(), |_| false)?;
         let scaler = reader.record::<ScalerRecord>()?.to_scaler();
         self.restore(stream, scaler.map_err(|error| reader.damaged(error))?)
     }

@@ -3,8 +3,8 @@
 use fusedstep_kernels::rules::state::StateSpec;
 
 use super::control::Knobs;
+use super::copy::copy;
 use super::object::Optimizer;
-use super::params::copy;
 use crate::memory::Arena;
 use crate::{Error, GroupSettings, Result, Stream, TensorMut, TensorRef};
 
@@ -83,6 +83,7 @@ impl<A: GroupSettings> Optimizer<A> {
     fn stash(&mut self, stream: &Stream, params: &[TensorRef<'_>]) -> Result<Arena> {
         self.require_ready()?;
         self.model.check_params(stream, params)?;
+        self.resumption.follow(stream, |index| params.get(index).copied())?;
         let sizes = params.iter().map(|param| (param.dtype(), param.len()));
         let stash = Arena::zeroed_as(stream, "a copy of the parameters", sizes)?;
         copy(stream, (0..).zip(params).map(|(index, &param)| (param, stash.tensor(index))))?;

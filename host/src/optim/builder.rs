@@ -186,6 +186,7 @@ impl<'a, A: GroupSettings> OptimizerBuilder<'a, A> {
             control,
             default_format: self.format,
             latest: Latest::Build,
+            resumption: Default::default(),
             stashed_params: None,
             remainders_cleared: Default::default(),
             settings: PhantomData,

@@ -27,7 +27,12 @@ pub struct Piece {
 
 impl Piece {
     /// The elements that pass through the host at once.
-    pub const LEN: usize = 1 << 18;
+    const LEN: usize = 1 << 18;
+
+    /// The elements of each piece of a parameter of `len` elements.
+    pub fn ranges(len: usize) -> impl Iterator<Item = Range<usize>> {
+        (0..len).step_by(Self::LEN).map(move |start| start..len.min(start + Self::LEN))
+    }
 
     /// Moment number `which` of [`Self::states`].
     pub fn read_moment(&self, source: Source<'_>, which: usize) -> Result<Vec<f32>> {

@@ -74,6 +74,11 @@ impl Part {
         }
     }
 
+    /// Whether it has a value for each of the parameter's elements.
+    pub fn is_per_element(self) -> bool {
+        matches!(self, Self::Remainder | Self::State(StateSpec { extent: Extent::Element, .. }))
+    }
+
     /// Its length for a parameter of `len` elements.
     pub fn len(self, len: usize) -> usize {
         match self {

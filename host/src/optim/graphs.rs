@@ -39,7 +39,8 @@ impl Graphs {
         if stream.retains() {
             let shared = self.shared.clone();
             // SAFETY: a graph replays only on a queue of its own device that is not capturing.
-            let before_replay = move |queue: &dyn Queue| unsafe { shared.before_replay(queue) };
+            let before_replay =
+                move |stream: &Stream| unsafe { shared.before_replay(stream.queue()?) };
             stream.retain(&Arc::new(BeforeReplay(Box::new(before_replay))));
         } else if !self.foreign {
             // `stream` would record the upload instead of making it, so it needs another queue.

@@ -86,6 +86,8 @@ impl<A: GroupSettings> Optimizer<A> {
         if dtype == DType::F32 {
             return View::new(region).to_vec(stream);
         }
+        self.resumption
+            .follow(stream, |other| (other == index).then(|| TensorRef::flat(region)))?;
         let bytes = region.as_bytes().to_vec(stream)?;
         self.piece(index, 0..len).read_master(&self.source(stream, index), &bytes)
     }

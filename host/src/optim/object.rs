@@ -7,6 +7,7 @@ use super::control::Control;
 use super::format::StateFormat;
 use super::graphs::Graphs;
 use super::model::Model;
+use super::resumption::Resumption;
 use crate::distributed::Peers;
 use crate::interop::WarnOnce;
 use crate::memory::Arena;
@@ -27,6 +28,7 @@ pub struct Optimizer<A: GroupSettings> {
     /// The format of a group that names none.
     pub(super) default_format: StateFormat,
     pub(super) latest: Latest,
+    pub(super) resumption: Resumption,
     /// While the parameters hold their moving averages, the values that they had before.
     pub(super) stashed_params: Option<Arena>,
     pub(super) remainders_cleared: WarnOnce,

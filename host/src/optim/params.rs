@@ -6,14 +6,14 @@ use fusedstep_kernels::abi::{Operand, RefreshMastersArgs};
 use fusedstep_kernels::list;
 use fusedstep_kernels::rules::state::StateSpec;
 
+use super::copy::{Pair, copy};
 use super::format::Part;
 use super::model::Model;
 use super::object::{Latest, Optimizer};
 use super::registry::Param;
 use crate::check::{Access, Types};
-use crate::ops::{Scale, ScaleTensors};
 use crate::plan::{Call, Slot};
-use crate::{DType, Error, GroupSettings, Plan, Result, Stream, TensorMut, TensorRef};
+use crate::{DType, Error, GroupSettings, Plan, Result, Stream, TensorRef};
 
 impl<A: GroupSettings> Optimizer<A> {
     /// Takes the parameters again, after you have changed their values and perhaps moved them.
@@ -32,6 +32,7 @@ impl<A: GroupSettings> Optimizer<A> {
         params: impl IntoIterator<Item = impl Into<TensorRef<'t>>>,
     ) -> Result<()> {
         let params = self.bind_params(stream, "reloading parameters", params)?;
+        self.resumption.accept(stream, &params)?;
         self.model.follow_params(stream, 0, &params)
     }
 
@@ -104,8 +105,8 @@ impl Model {
             check_param(call, &self.registry.params, param).map(|operand| operands.push(operand))
         })?;
         call.check_overlap()?;
-        for (param, operand) in self.registry.params.iter_mut().zip(operands) {
-            param.operand = operand;
+        for (index, operand) in operands.into_iter().enumerate() {
+            self.registry.place(index, operand, params[index].region.owner);
         }
         self.set_columns(0..params.len());
         Ok(())
@@ -155,18 +156,6 @@ impl Model {
             Some((index, (param, state.into())))
         })
     }
-}
-
-/// A tensor to read, and one of the same length that the optimizer may write.
-pub type Pair<'a> = (TensorRef<'a>, TensorRef<'a>);
-
-/// Copies the first of each pair into the second, rounding if their types differ. Waits for `stream`.
-pub fn copy<'a>(stream: &Stream, pairs: impl Iterator<Item = Pair<'a>>) -> Result<()> {
-    let pairs: Vec<_> = pairs.collect();
-    let mut plan = Plan::new(stream, pairs.iter().map(|(from, _)| from.len()))?;
-    let tensors = pairs.iter().map(|&(from, to)| ScaleTensors::new(from, TensorMut(to)));
-    Scale::new(1.0).keep_non_finite().run(stream, &mut plan, tensors)?;
-    stream.synchronize()
 }
 
 /// Updates the master weights, the second of each pair, from their parameters.

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::{Arc, Weak};
 
 use fusedstep_kernels::abi::Operand;
 
 use super::format::{Kept, StateFormat};
 use crate::algorithm::Erased;
-use crate::memory::{Owner, Region, Shape};
+use crate::memory::{Allocation, Owner, Region, Shape};
 use crate::{DType, Error, GroupSettings, Result, Stream, TensorRef};
 
 /// A group as the caller describes it.
@@ -61,13 +62,20 @@ impl Param {
     /// # Safety
     /// It is live at that address for all work that is queued with the result.
     pub unsafe fn tensor<'a>(&self, stream: &'a Stream) -> TensorRef<'a> {
+        self.owned_by(Owner::Lent(stream))
+    }
+
+    /// The parameter at its registered address, which `allocation` keeps live.
+    ///
+    /// # Safety
+    /// It was registered in that allocation.
+    pub unsafe fn tensor_in<'a>(&self, allocation: &'a Arc<Allocation>) -> TensorRef<'a> {
+        self.owned_by(Owner::Library(allocation))
+    }
+
+    fn owned_by<'a>(&self, owner: Owner<'a>) -> TensorRef<'a> {
         let Self { dtype, len, operand, .. } = *self;
-        TensorRef::flat(Region {
-            address: operand.address(),
-            len,
-            dtype,
-            owner: Owner::Lent(stream),
-        })
+        TensorRef::flat(Region { address: operand.address(), len, dtype, owner })
     }
 }
 
@@ -77,6 +85,8 @@ pub struct Registry {
     pub params: Vec<Param>,
     /// The parameters' names.
     pub names: Vec<String>,
+    /// The allocation of each parameter that is in a `Buffer`, so that `save` can read it.
+    pub allocations: Vec<Weak<Allocation>>,
     /// How many parameters there were after the build, and after each group that was added later.
     pub additions: Vec<usize>,
     group_indices: HashMap<String, usize>,
@@ -98,12 +108,24 @@ impl Registry {
                 let (dtype, len, shape) = (param.dtype(), param.len(), param.shape);
                 all.params.push(Param { group, dtype, len, shape, operand: Operand::ABSENT });
                 all.names.push(name.clone());
+                all.allocations.push(Weak::new());
             }
             let params = first..all.params.len();
             all.groups.push(Group { name: name.clone(), settings: settings.clone(), kept, params });
         }
         all.additions.push(all.params.len());
         Ok(all)
+    }
+
+    /// Records where parameter number `index` is.
+    pub fn place(&mut self, index: usize, operand: Operand, owner: Owner<'_>) {
+        match owner {
+            Owner::Library(allocation) => self.allocations[index] = Arc::downgrade(allocation),
+            // `add_group` gives the earlier parameters by their addresses alone.
+            _ if operand == self.params[index].operand => {}
+            _ => self.allocations[index] = Weak::new(),
+        }
+        self.params[index].operand = operand;
     }
 
     pub fn group_index(&self, name: &str) -> Result<usize> {

@@ -61,6 +61,8 @@ impl<A: GroupSettings> Optimizer<A> {
     /// wait for the device or allocate, except that each capture in a graph gets its own table and
     /// scratch: 32 bytes for each 8,192 elements and under 200 for each parameter. They are freed
     /// with the [`Graph`](crate::Graph), or with the optimizer if the graph is another library's.
+    ///
+    /// The first step after a [load](Self::load_with) may wait, to check the parameters.
     pub fn step<'t>(
         &mut self,
         stream: &Stream,
@@ -93,6 +95,12 @@ impl<A: GroupSettings> Optimizer<A> {
             launches.queue(own, others)
         };
 
+        let mut finish_loading = || match is_capturing {
+            true => Ok(()),
+            // SAFETY: both callers have just found the parameters at their registered addresses.
+            false => unsafe { self.resumption.before_step(stream, params, self.peers.as_ref()) },
+        };
+
         if let (Some(Ranks { plan: whole, exchange }), Some(peers)) = (ranks, &self.peers) {
             if stream.retains() {
                 stream.retain(&Arc::new(peers.communicator.clone()));
@@ -100,6 +108,7 @@ impl<A: GroupSettings> Optimizer<A> {
             let (ranks, is_sharded) =
                 (&*peers.communicator, self.model.options.mode == Some(Mode::Sharded));
             let call = check_updates(whole.call(stream)?, Slot::X, params, updates)?;
+            finish_loading()?;
             // SAFETY: `given` has the caller's gradients, and the averages as its outputs. Those
             // are the gradients of `own`. The parameters are live, and borrowed for writing.
             call.finish(|given| unsafe {
@@ -111,7 +120,12 @@ impl<A: GroupSettings> Optimizer<A> {
             })?;
         } else {
             let call = check_updates(plan.call(stream)?, columns::GRAD, params, updates)?;
+            finish_loading()?;
             call.finish(|own| queue_all(own, None))?;
+        }
+        if is_capturing {
+            // SAFETY: the step has just been captured.
+            unsafe { self.resumption.guard_replays(stream, params) };
         }
         self.latest = Latest::Step;
         Ok(())

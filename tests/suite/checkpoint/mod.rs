@@ -1,5 +1,6 @@
 //! Saving and loading optimizers and scalers.
 
+mod changes;
 pub mod file;
 mod format;
 mod partly_loaded;

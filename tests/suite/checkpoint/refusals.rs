@@ -62,10 +62,10 @@ fn other_kinds_of_file_are_foreign() {
 #[test]
 fn a_newer_version_is_named_whatever_its_record_holds() {
     let newer = forge(&good(), |file| {
-        file.metadata.insert("version".into(), "2".into());
+        file.metadata.insert("version".into(), "3".into());
         file.record = json!("something else");
     });
-    assert!(matches!(refused(&newer, &["upgrade"]), Newer(2)));
+    assert!(matches!(refused(&newer, &["upgrade"]), Newer(3)));
     let none = forge(&good(), |file| drop(file.metadata.remove("version")));
     assert!(matches!(refused(&none, &["version"]), Damaged(_)));
 }
