@@ -24,6 +24,9 @@ pub struct OptimizerBuilder<A: GroupSettings> {
     device: Device,
     groups: Vec<Group<A>>,
     vars: Variables,
+    is_strict: bool,
+    frozen: Vec<String>,
+    may_be_unused: Vec<String>,
 }
 
 #[derive(Debug)]
@@ -35,7 +38,14 @@ struct Group<A> {
 
 impl<A: GroupSettings> OptimizerBuilder<A> {
     pub(crate) fn new(device: &Device) -> Self {
-        Self { device: device.clone(), groups: Vec::new(), vars: Variables::default() }
+        Self {
+            device: device.clone(),
+            groups: Vec::new(),
+            vars: Variables::default(),
+            is_strict: false,
+            frozen: Vec::new(),
+            may_be_unused: Vec::new(),
+        }
     }
 
     /// Adds a group of named variables with its own settings.
@@ -54,6 +64,46 @@ impl<A: GroupSettings> OptimizerBuilder<A> {
         self
     }
 
+    /// Makes a step fail with [`Error::MissingGradients`](crate::Error::MissingGradients), and change
+    /// nothing, if a variable has no gradient. Otherwise that gives one warning, and the variable is
+    /// left out of the step. Always use this: some of candle's layers silently cut gradients off.
+    ///
+    /// ```
+    /// use candle_core::{Device, Var};
+    /// use fusedstep_candle::{Error, Optimizer, Sgd};
+    ///
+    /// let [x, y] = [(); 2].map(|()| Var::new(&[[1.0_f32, 2.0]], &Device::Cpu).unwrap());
+    /// let vars = [("x", x.clone()), ("y", y.clone())];
+    /// let mut sgd = Optimizer::builder(&Device::Cpu).group("all", Sgd::new(0.1), vars).strict().build()?;
+    ///
+    /// let loss = (candle_nn::ops::softmax_last_dim(&x)? * y.as_tensor())?.sum_all()?;
+    /// let Err(Error::MissingGradients { names, .. }) = sgd.backward_step(&loss) else { panic!() };
+    /// assert_eq!(names, ["x"]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    ///
+    /// With several ranks, each checks its own gradients before it makes any collective call.
+    pub fn strict(self) -> Self {
+        Self { is_strict: true, ..self }
+    }
+
+    /// Leaves these variables out of every step on purpose, until [`Optimizer::unfreeze`]. Their
+    /// gradients, if they have any, are ignored, and do not count towards the norm.
+    ///
+    /// They still have state. To save that memory, put them in no group, and use
+    /// [`Optimizer::add_group`] if they are to train later.
+    pub fn frozen(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.frozen.extend(names.into_iter().map(|name| name.as_ref().into()));
+        self
+    }
+
+    /// Lets these variables go without a gradient in some steps, as an expert does when it gets no
+    /// token. They are trained in the steps where they have one.
+    pub fn allow_unused(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.may_be_unused.extend(names.into_iter().map(|name| name.as_ref().into()));
+        self
+    }
+
     /// Checks everything, allocates the state and compiles the kernels. Waits for the device.
     pub fn build(self) -> Result<Optimizer<A>> {
         self.build_with(|options| options)
@@ -66,7 +116,9 @@ impl<A: GroupSettings> OptimizerBuilder<A> {
         self,
         options: impl FnOnce(fusedstep::OptimizerBuilder<'_, A>) -> fusedstep::OptimizerBuilder<'_, A>,
     ) -> Result<Optimizer<A>> {
-        let Self { device, groups, vars } = self;
+        let Self { device, groups, mut vars, is_strict, frozen, may_be_unused } = self;
+        vars.change_roles(frozen, |role| role.is_frozen = true)?;
+        vars.change_roles(may_be_unused, |role| role.may_be_unused = true)?;
         let bridge = Bridge::new(&device)?;
         // Before the locks are taken, in case `options` reads a variable.
         let builder = options(fusedstep::Optimizer::builder(bridge.stream()));
@@ -77,6 +129,8 @@ impl<A: GroupSettings> OptimizerBuilder<A> {
             });
             builder.build()
         })?;
-        Optimizer::assemble(inner, bridge, vars)
+        let mut optimizer = Optimizer::assemble(inner, bridge, vars)?;
+        optimizer.set_strict(is_strict);
+        Ok(optimizer)
     }
 }

@@ -78,6 +78,19 @@ pub enum Error {
     #[non_exhaustive]
     UnknownName { name: String },
 
+    /// In strict mode, the variables `names` have no gradient. The optimizer has `total` variables.
+    #[error(
+        "no gradient reached {} of {total} variables: {}. The usual cause is an operation with no \
+         backward pass between them and the loss, such as candle's fused `RmsNorm`, `LayerNorm`, \
+         `softmax_last_dim`, `rope` or `sdpa`; use `fusedstep_candle::layers`, or candle's slow forms \
+         (`rms_norm_slow`, `layer_norm_slow`, `softmax`, `rope_slow`). If it is on purpose, name them \
+         in `freeze` or `allow_unused`",
+        names.len(),
+        first_few(names)
+    )]
+    #[non_exhaustive]
+    MissingGradients { names: Vec<String>, total: usize },
+
     /// A graph would hold the addresses of tensors that candle goes on to free.
     #[error(
         "candle's stream is being captured in a graph; use the optimizer and the layers before or after"
@@ -94,6 +107,16 @@ pub enum Error {
     /// order in each run.
     #[error("a checkpoint needs the variables' names; use `Optimizer::builder` instead of `new`")]
     Unnamed,
+}
+
+/// The start of a list of names that may be very long.
+fn first_few(names: &[String]) -> String {
+    const LISTED: usize = 8;
+    let listed: Vec<_> = names.iter().take(LISTED).map(|name| format!("`{name}`")).collect();
+    match names.len() - listed.len() {
+        0 => listed.join(", "),
+        others => format!("{} and {others} more", listed.join(", ")),
+    }
 }
 
 impl From<Error> for candle_core::Error {

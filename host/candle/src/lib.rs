@@ -12,6 +12,7 @@
 //!
 //! let x = Var::new(&[1.0_f32, -2.0], &Device::Cpu)?;
 //! let mut optimizer = Optimizer::new(vec![x.clone()], Sgd::new(0.25))?;
+//! optimizer.set_strict(true); // A variable with no gradient is then an error.
 //! optimizer.backward_step(&x.sqr()?.sum_all()?)?;
 //! assert_eq!(x.to_vec1::<f32>()?, [0.5, -1.0]);
 //! # Ok::<(), candle_core::Error>(())
@@ -31,6 +32,7 @@
 //! let mut optimizer = Optimizer::builder(&device)
 //!     .group("matrices", Adam::adamw(3e-4), matrices)
 //!     .group("vectors", Adam::new(3e-4), vectors)
+//!     .strict()
 //!     .build_with(|options| {
 //!         options.loss_scale(LossScale::dynamic().initial(128.0)).clip_global_norm(1.0)
 //!     })?;
@@ -55,7 +57,7 @@ pub use error::{Error, Result};
 pub use fusedstep;
 #[doc(no_inline)]
 pub use fusedstep::{
-    Adagrad, Adam, Algorithm, AnyAlgorithm, GradNorms, GroupSettings, Lamb, Lion, LossScale,
-    NovoGrad, Report, Sgd, StateFormat, WeightDecay, schedule,
+    Adagrad, Adam, Algorithm, AnyAlgorithm, GradNorms, GroupSettings, Lamb, Lion, LoadOptions,
+    LoadReport, LossScale, NovoGrad, Report, Sgd, StateFormat, WeightDecay, schedule,
 };
 pub use optimizer::Optimizer;

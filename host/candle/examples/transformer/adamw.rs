@@ -22,7 +22,7 @@ pub fn from_candle(vars: Vec<(String, Var)>) -> Result<candle_nn::AdamW> {
 }
 
 pub fn from_fusedstep(device: &Device, vars: Vec<(String, Var)>) -> Result<Optimizer<Adam>> {
-    Ok(Optimizer::builder(device).group("all", settings(), vars).build()?)
+    Ok(Optimizer::builder(device).group("all", settings(), vars).strict().build()?)
 }
 
 /// What fusedstep has allocated for the optimizer, which candle's own count lacks.

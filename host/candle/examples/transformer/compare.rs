@@ -61,7 +61,7 @@ mod tests {
 
         let undecayed = adamw::settings().weight_decay(WeightDecay::L2(0.0));
         let (other, _) = recipe.train(device, DType::F32, |vars| {
-            Ok(Optimizer::builder(device).group("all", undecayed, vars).build()?)
+            Ok(Optimizer::builder(device).group("all", undecayed, vars).strict().build()?)
         })?;
         assert!(largest_gap(&theirs, &other) > 10.0 * SHORT_RUN_TOLERANCE);
         Ok(())

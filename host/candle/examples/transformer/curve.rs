@@ -44,7 +44,7 @@ impl fmt::Display for Format {
 
 pub fn run(device: &Device, recipe: &Recipe, format: Format) -> Result<()> {
     let (run, _) = recipe.train(device, DType::BF16, |vars| {
-        let builder = Optimizer::builder(device).group("all", adamw::settings(), vars);
+        let builder = Optimizer::builder(device).group("all", adamw::settings(), vars).strict();
         Ok(builder
             .build_with(|options| options.state_format(format.into()).rounding_seed(recipe.seed))?)
     })?;

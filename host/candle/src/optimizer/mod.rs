@@ -1,14 +1,16 @@
-//! The optimizer, its copies of the weights and its checkpoints.
+//! The optimizer, its groups and its copies of the weights.
 
 mod candle_trait;
+mod checkpoint;
+mod gradients;
 mod steer;
 mod step;
 mod variables;
 
 use std::fmt;
-use std::path::Path;
 
 use candle_core::{Device, Var};
+use fusedstep::interop::WarnOnce;
 use fusedstep::{GradAccumulator, GroupSettings, Plan, StateFormat, Stream};
 
 pub use self::variables::Variables;
@@ -31,6 +33,9 @@ pub struct Optimizer<A: GroupSettings> {
     masters_settled: bool,
     /// Whether the caller chose the variables' names.
     named: bool,
+    /// Whether a missing gradient is an error instead of a warning.
+    is_strict: bool,
+    missing_gradients: WarnOnce,
     /// An error from `set_learning_rate`, which cannot return one. The next step does.
     refused_rate: Option<Error>,
     bridge: Bridge,
@@ -54,6 +59,8 @@ impl<A: GroupSettings> Optimizer<A> {
             inner,
             vars,
             named: true,
+            is_strict: false,
+            missing_gradients: WarnOnce::new(),
             refused_rate: None,
             bridge,
         })
@@ -124,8 +131,8 @@ impl<A: GroupSettings> Optimizer<A> {
     /// `VarMap::load`, or the next step overwrites the change. There is no need before the first
     /// step.
     ///
-    /// A master weight that still rounds to its variable keeps all its bits. So after
-    /// [`load`](Self::load), the call is harmless once the variables have been restored too.
+    /// A master weight that still rounds to its variable keeps all its bits. So after a
+    /// [load](Self::load_with), the call is harmless once the variables have been restored too.
     pub fn reload_vars(&mut self) -> Result<()> {
         let Self { inner, vars, bridge, .. } = self;
         bridge.lend(&vars.loans(), &[], |params, _| inner.refresh_params(bridge.stream(), params))
@@ -141,48 +148,9 @@ impl<A: GroupSettings> Optimizer<A> {
         })
     }
 
-    /// Saves all but the variables and any [accumulated](Self::accumulate) gradients. See
-    /// [`fusedstep::Optimizer::save`].
-    ///
-    /// # Errors
-    /// Also [`Error::Unnamed`], if the optimizer came from `new`.
-    pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        self.require_names()?;
-        self.refresh_masters()?;
-        Ok(self.inner.save(self.bridge.stream(), path)?)
-    }
-
-    /// Restores what [`save`](Self::save) wrote. With the variables restored too, before or after,
-    /// the optimizer continues bit for bit. See [`fusedstep::Optimizer::load`].
-    ///
-    /// Gradients that were [accumulated](Self::accumulate) for the next step are dropped.
-    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        self.require_names()?;
-        self.inner.load(self.bridge.stream(), path)?;
-        self.masters_settled = true;
-        self.clear_sums()
-    }
-
-    /// Like [`load`](Self::load), but converts a file that has another
-    /// [`StateFormat`]. Restore the variables first. See
-    /// [`fusedstep::Optimizer::load_converting`].
-    pub fn load_converting(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        self.require_names()?;
-        let (Self { inner, vars, bridge, .. }, path) = (&mut *self, path.as_ref());
-        bridge.lend(&vars.loans(), &[], |params, _| {
-            inner.load_converting(bridge.stream(), path, params)
-        })?;
-        self.masters_settled = true;
-        self.clear_sums()
-    }
-
     /// Has the master weights follow the variables, if nothing has used them yet.
     fn refresh_masters(&mut self) -> Result<()> {
         if self.masters_settled { Ok(()) } else { self.reload_vars() }
-    }
-
-    fn require_names(&self) -> Result<()> {
-        if self.named { Ok(()) } else { Err(Error::Unnamed) }
     }
 }
 

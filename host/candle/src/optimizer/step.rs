@@ -34,9 +34,11 @@ impl<A: GroupSettings> Optimizer<A> {
     /// Queues one step: see [`fusedstep::Optimizer::step`]. With loss scaling, `grads` must come
     /// from a [scaled](Self::scale) loss.
     ///
-    /// A variable with no gradient stays as it is, with its state and step count. The gradients
-    /// are unchanged, and this thread may drop them at once. Only one that is not contiguous is
-    /// copied.
+    /// A variable with no gradient stays as it is, with its state and step count. That is usually a
+    /// mistake, so it gives a warning, or an error in [strict mode](crate::OptimizerBuilder::strict).
+    ///
+    /// The gradients are unchanged, and this thread may drop them at once. Only one that is not
+    /// contiguous is copied.
     ///
     /// `Device::new_cuda` gives each thread a stream of its own, and nothing orders those. So, as
     /// for candle's own operations, make, use and drop the gradients and variables on one thread,
@@ -44,7 +46,7 @@ impl<A: GroupSettings> Optimizer<A> {
     /// `Device::new_cuda_with_stream` has no such condition.
     ///
     /// With half-precision variables or a moving average, the first step waits for the device, to
-    /// copy the variables' values. No other step does.
+    /// copy the variables' values, and so does the first after a load. No other step does.
     ///
     /// # Errors
     /// Also [`Error::PendingSums`], between [`accumulate`](Self::accumulate) and
@@ -52,6 +54,7 @@ impl<A: GroupSettings> Optimizer<A> {
     pub fn step(&mut self, grads: &GradStore) -> Result<()> {
         self.require_no_pending_sums()?;
         let grads = self.vars.dense_grads(grads)?;
+        self.check_gradients(grads.iter().map(Option::is_some))?;
         self.prepare_step()?;
         let Self { inner, vars, bridge, .. } = self;
         bridge.lend(&vars.loans(), &vars.grad_loans(&grads), |params, grads| {
@@ -85,14 +88,21 @@ impl<A: GroupSettings> Optimizer<A> {
     }
 
     /// Takes a [`step`](Self::step) with the [accumulated](Self::accumulate) sums, and clears
-    /// them. A variable that no micro-batch had a gradient for is left out.
+    /// them. A variable that no micro-batch had a gradient for counts as missing one. If strict
+    /// mode refuses the step for that, the sums are kept.
     pub fn step_accumulated(&mut self) -> Result<()> {
+        if let Some(sums) = &self.sums {
+            self.check_gradients(sums.received().map(|sum| sum.is_some()))?;
+        }
         self.prepare_step()?;
         let Self { inner, sums: Some(sums), vars, bridge, .. } = self else {
             return self.step(&GradStore::default());
         };
         bridge.lend(&vars.loans(), &[], |params, _| {
-            let grads = sums.received().map(|sum| sum.map(Into::into));
+            // A variable may have been frozen since its gradients were added.
+            let grads = sums.received().zip(vars.roles());
+            let grads =
+                grads.map(|(sum, (_, role))| sum.filter(|_| !role.is_frozen).map(Into::into));
             inner.step(bridge.stream(), updates(params, grads))
         })?;
         self.masters_settled = true;

@@ -13,7 +13,17 @@ use crate::{Error, Result};
 #[derive(Debug, Default)]
 pub struct Variables {
     list: Vec<(String, Var)>,
+    roles: Vec<Role>,
     indices: HashMap<String, usize>,
+}
+
+/// What the caller has said about a variable's gradient.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Role {
+    /// It is not used, even if there is one.
+    pub is_frozen: bool,
+    /// Some steps have none.
+    pub may_be_unused: bool,
 }
 
 impl Variables {
@@ -21,15 +31,34 @@ impl Variables {
         let mut list: Vec<_> = vars.into_iter().map(|(name, var)| (name.into(), var)).collect();
         list.sort_by(|(a, _), (b, _)| String::cmp(a, b));
         let mut vars = Self::default();
-        vars.append(Self { list, indices: HashMap::new() });
+        vars.append(Self { list, ..Self::default() });
         vars
     }
 
-    /// Adds `more` after these.
+    /// Adds `more` after these, as variables that need a gradient in every step.
     pub fn append(&mut self, more: Self) {
         let names = more.list.iter().map(|(name, _)| name.clone());
         self.indices.extend(names.zip(self.list.len()..));
         self.list.extend(more.list);
+        self.roles.resize(self.list.len(), Role::default());
+    }
+
+    /// Each variable's name and role.
+    pub fn roles(&self) -> impl Iterator<Item = (&str, Role)> {
+        self.list.iter().map(|(name, _)| name.as_str()).zip(self.roles.iter().copied())
+    }
+
+    /// Changes the roles of these variables, or of none if a name is unknown.
+    pub fn change_roles(
+        &mut self,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+        change: impl Fn(&mut Role),
+    ) -> Result<()> {
+        let indices = names.into_iter().map(|name| self.position(name.as_ref()));
+        for index in indices.collect::<Result<Vec<_>>>()? {
+            change(&mut self.roles[index]);
+        }
+        Ok(())
     }
 
     pub fn count(&self) -> usize {
@@ -68,7 +97,8 @@ impl Variables {
         self.list.iter().any(|(_, var)| var.dtype() != DType::F32)
     }
 
-    /// Each variable's gradient, if it has one. Only one that is not contiguous is copied.
+    /// Each variable's gradient, if it has one and is not frozen. Only one that is not contiguous
+    /// is copied.
     pub fn dense_grads(&self, grads: &GradStore) -> Result<Vec<Option<Tensor>>> {
         let dense = |name, var: &Var, grad: &Tensor| {
             if grad.shape() != var.shape() {
@@ -80,7 +110,9 @@ impl Variables {
             }
             Ok(grad.contiguous()?)
         };
-        let grads = self.list.iter().map(|(name, var)| Some(dense(name, var, grads.get(var)?)));
+        let grads = self.list.iter().zip(&self.roles).map(|((name, var), role)| {
+            Some(dense(name, var, grads.get(var).filter(|_| !role.is_frozen)?))
+        });
         grads.map(Option::transpose).collect()
     }
 

@@ -4,6 +4,7 @@ mod checkpoints;
 mod compact;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod cut_off;
 mod gradients;
 mod layers;
 mod refusals;
