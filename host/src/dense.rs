@@ -81,6 +81,29 @@ impl DenseKernels {
         }
     }
 
+    /// Like [`Self::new`], with one more tile on Hopper. The MLP does without it, because it would
+    /// change where GEMMs are split, and so the last bits of its results.
+    #[cfg(feature = "layers")]
+    pub fn for_layers(format: Format) -> Self {
+        static F16: DenseKernels = dense_kernels!(
+            F16, split_k_f16, MMA: mma_f16;
+            HOPPER_LARGE: hopper_large_f16, HOPPER_192: hopper_192_f16,
+            HOPPER_MEDIUM: hopper_medium_f16, HOPPER_SMALL: hopper_small_f16,
+            HOPPER_TINY: hopper_tiny_f16
+        );
+        static BF16: DenseKernels = dense_kernels!(
+            Bf16, split_k_bf16, MMA: mma_bf16;
+            HOPPER_LARGE: hopper_large_bf16, HOPPER_192: hopper_192_bf16,
+            HOPPER_MEDIUM: hopper_medium_bf16, HOPPER_SMALL: hopper_small_bf16,
+            HOPPER_TINY: hopper_tiny_bf16
+        );
+        match format {
+            Format::F16 => F16,
+            Format::Bf16 => BF16,
+            _ => Self::new(format, false),
+        }
+    }
+
     /// Only those that every GPU runs.
     pub fn without_hopper(self) -> Self {
         Self {

@@ -159,6 +159,13 @@ pub enum Error {
     #[non_exhaustive]
     TooLarge { what: &'static str, limit: u64 },
 
+    /// An operation's limit on its scratch leaves no room for the work.
+    #[error(
+        "`max_scratch_bytes` is {limit}, but these sizes need at least {least}; raise it, or pass fewer rows"
+    )]
+    #[non_exhaustive]
+    ScratchTooSmall { limit: usize, least: usize },
+
     /// The call cannot be part of a graph.
     #[error("{action} is not possible while a graph is being captured; do it before or after")]
     #[non_exhaustive]

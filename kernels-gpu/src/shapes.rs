@@ -10,10 +10,6 @@ pub const STEP_BYTES: u32 = 128;
 /// Threads in a block of every kernel but Hopper's.
 pub const THREADS: u32 = 256;
 
-/// Jobs go down a band of this many tiles' columns, so that the jobs that run together share most of
-/// their operands in the L2 cache.
-pub const BAND_TILES: u32 = 8;
-
 /// The tile of `C` that a block computes at once, and the pipeline that feeds it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs)]
@@ -57,6 +53,10 @@ pub const HOPPER_LARGE: TileShape = TileShape {
     jobs_at_once: 1,
     cluster: 2,
 };
+
+/// For widths such as 576, of which large tiles would waste a quarter. The MLP does not use it.
+pub const HOPPER_192: TileShape =
+    TileShape { rows: 128, columns: 192, stages: 4, step_cycles: 860, jobs_at_once: 1, cluster: 2 };
 
 /// For GEMMs that would give large tiles to only part of the GPU.
 pub const HOPPER_MEDIUM: TileShape =

@@ -1,6 +1,7 @@
 //! The transformer layers, in `bf16`, on the shapes that `peer_parts/layers.py` gives their peers.
 
 mod element_wise;
+mod linear;
 mod rig;
 mod rows;
 
@@ -14,6 +15,7 @@ pub fn run(timer: &mut Timer<'_>) -> Result<()> {
     rows::cross_entropy(rig)?;
     rows::norms(rig)?;
     rows::softmax(rig)?;
+    linear::linear_cross_entropy(rig)?;
     element_wise::rotary(rig)?;
     element_wise::gated(rig)?;
     element_wise::embedding(rig)

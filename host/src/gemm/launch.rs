@@ -61,7 +61,8 @@ impl<E: EpilogueArgs> Gemm<E> {
             multiprocessors: abilities.multiprocessors,
         };
         let args = |schedule: Schedule| {
-            let partials = if schedule.slices == 1 { Partials::ABSENT } else { split_k.partials };
+            let partials =
+                if schedule.slices.value == 1 { Partials::ABSENT } else { split_k.partials };
             GemmArgs { a, b, output, partials, schedule, layout: PhantomData }
         };
 
@@ -87,11 +88,11 @@ impl<E: EpilogueArgs> Gemm<E> {
                     schedule
                 }
             };
-            if let Some(kernel) = kernels.reduce.filter(|_| schedule.slices > 1) {
-                let slices = [schedule.slices, batch];
+            if let Some(kernel) = kernels.reduce.filter(|_| schedule.slices.value > 1) {
+                let slices = [schedule.slices.value, batch];
                 reduce(stream, (kernel, kernels.format), split_k.partials, slices, output)?;
             }
-            Ok(schedule.slices)
+            Ok(schedule.slices.value)
         }
     }
 }
@@ -114,7 +115,7 @@ fn with_tensor_maps<L, E: EpilogueArgs>(
 ) -> Result<HopperArgs<L, E>> {
     let (c, epilogue) = (gemm.output.c, gemm.output.epilogue);
     let tma_epilogue = epilogue.works_in_registers()
-        && gemm.schedule.slices == 1
+        && gemm.schedule.slices.value == 1
         && c.is_present()
         && c.is_aligned()
         && epilogue.source().is_aligned();

@@ -14,5 +14,7 @@ mod tests;
 
 pub use cursor::Cursor;
 pub use kernels::Kernels;
+#[cfg(feature = "layers")]
+pub use kernels::Tiled;
 pub use launch::Gemm;
 pub use split_k::{MAX_SLICES, SplitK, SplitLimits, partials, reduce};

@@ -1,6 +1,6 @@
 //! Cuts a GEMM into jobs, in the way that a simple model of the GPU says is fastest.
 
-use fusedstep_kernels::abi::{Schedule, TileSet};
+use fusedstep_kernels::abi::{Schedule, TileSet, WideDivisor};
 use fusedstep_kernels::shapes::TileShape;
 
 /// What adding up split-K slices costs: the cycles of its launch, and then the partial sums that
@@ -28,15 +28,13 @@ impl Work {
     /// The candidates are no split, and the splits whose jobs just fit in a whole number of waves.
     pub fn schedule(self, shape: TileShape) -> (u64, Schedule) {
         let Self { rows, columns, steps, batch, .. } = self;
-        let tiles = TileSet {
-            down: rows.div_ceil(shape.job_rows()),
-            across: columns.div_ceil(shape.columns),
-        };
-        let unsplit_jobs = u64::from(tiles.count()) * u64::from(batch);
+        let tiles =
+            TileSet::rectangle(rows.div_ceil(shape.job_rows()), columns.div_ceil(shape.columns));
+        let unsplit_jobs = u64::from(tiles.count().value) * u64::from(batch);
         let filling = |waves: u32| {
             let slices = u64::from(waves) * self.wave(shape) / unsplit_jobs;
             let steps_per_slice = steps.div_ceil(slices.clamp(1, self.max_slices.into()) as u32);
-            let slices = steps.div_ceil(steps_per_slice.max(1)).max(1);
+            let slices = WideDivisor::new(steps.div_ceil(steps_per_slice.max(1)).max(1));
             let schedule = Schedule { tiles, steps, steps_per_slice, slices, batch };
             (self.cycles(shape, schedule), schedule)
         };
@@ -55,10 +53,10 @@ impl Work {
         // A job's start and end take about as long as two steps.
         let steps = u64::from(schedule.steps_per_slice) + 2;
         let multiplying = waves * steps * u64::from(shape.step_cycles);
-        if schedule.slices == 1 {
+        if schedule.slices.value == 1 {
             return multiplying;
         }
-        let factors = [schedule.slices, self.batch, self.rows, self.columns];
+        let factors = [schedule.slices.value, self.batch, self.rows, self.columns];
         let partial_sums: u64 = factors.into_iter().map(u64::from).product();
         multiplying + REDUCE_LAUNCH_CYCLES + partial_sums / REDUCED_PER_CYCLE
     }
@@ -74,7 +72,7 @@ mod tests {
         let (columns, max_waves, multiprocessors) = (1024, 2, 132);
         let work = Work { rows, columns, steps, batch, max_slices, max_waves, multiprocessors };
         let Schedule { slices, steps_per_slice, .. } = work.schedule(HOPPER_LARGE).1;
-        (slices, steps_per_slice)
+        (slices.value, steps_per_slice)
     }
 
     #[test]

@@ -1,7 +1,9 @@
 //! Split-K: a long GEMM with too few tiles to fill the GPU is cut along `k` into slices. Each slice
 //! writes its own partial sums, and a second kernel adds them in a fixed order.
 
-use fusedstep_kernels::abi::{Format, Matrix, Output, Partials, ReduceArgs, VECTOR_BYTES};
+use fusedstep_kernels::abi::{
+    Format, Matrix, Output, Partials, ReduceArgs, VECTOR_BYTES, WideDivisor,
+};
 use fusedstep_kernels::kernel::Kernel;
 use fusedstep_kernels::shapes::THREADS;
 
@@ -76,11 +78,12 @@ pub unsafe fn reduce<E>(
 ) -> Result<()> {
     // Each thread then has about one round of loads.
     let team = (slices / 4).next_power_of_two().min(32);
-    let vectors_in =
-        |matrix: Matrix| matrix.rows * matrix.columns.div_ceil(VECTOR_BYTES / format.size());
-    let vectors = vectors_in(partials.c) + vectors_in(partials.sums_of_a);
-    let blocks_per_matrix = (vectors * team).div_ceil(THREADS);
-    let args = ReduceArgs { partials, output, slices, team, blocks_per_matrix };
+    let across = |matrix: Matrix| matrix.columns.div_ceil(VECTOR_BYTES / format.size());
+    let vectors = partials.c.rows * across(partials.c) + across(partials.sums_of_a);
+    let blocks_per_matrix = WideDivisor::new((vectors * team).div_ceil(THREADS));
+    let (log2_team, vectors_across) = (team.ilog2(), WideDivisor::new(across(partials.c)));
+    let args =
+        ReduceArgs { partials, output, slices, log2_team, vectors_across, blocks_per_matrix };
     // SAFETY: the caller's conditions.
-    unsafe { stream.launch(kernel, blocks_per_matrix * batch, args) }
+    unsafe { stream.launch(kernel, blocks_per_matrix.value * batch, args) }
 }

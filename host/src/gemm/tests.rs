@@ -71,12 +71,28 @@ impl Strided {
         self.values[((index % self.batch * rows + row) * columns + column) as usize]
     }
 
-    /// Whether the device has `expected([index, row, column])`, and the padding as it was.
-    fn holds(&self, stream: &Stream, expected: impl Fn([u32; 3]) -> f64) -> bool {
+    /// Checks that the device has `expected([index, row, column])`, and the padding as it was. The
+    /// rest of an aligned row's last vector may have been written.
+    fn check(&self, stream: &Stream, what: &str, expected: impl Fn([u32; 3]) -> f64) {
         let Matrix { rows, columns, .. } = self.matrix;
         let position = |i| [i / (rows * columns), i / columns % rows, i % columns];
         let values: Vec<_> = (0..self.values.len() as u32).map(position).map(expected).collect();
-        self.buffer.to_vec(stream).unwrap() == image(self.matrix, self.format, self.batch, &values)
+        let (found, expected) = (
+            self.buffer.to_vec(stream).unwrap(),
+            image(self.matrix, self.format, self.batch, &values),
+        );
+        let Matrix { pitch, batch_stride, .. } = self.matrix;
+        let row_bytes = u64::from(columns * self.format.size());
+        let spare =
+            row_bytes..if self.matrix.is_aligned() { row_bytes.next_multiple_of(16) } else { 0 };
+        for (byte, (found, expected)) in (0..).zip(found.iter().zip(expected)) {
+            let at =
+                [byte / batch_stride, byte % batch_stride / pitch, byte % batch_stride % pitch];
+            assert!(
+                *found == expected || spare.contains(&at[2]),
+                "{what}: matrix, row and byte {at:?}"
+            );
+        }
     }
 }
 
@@ -146,12 +162,12 @@ fn check<L: Layout, E: EpilogueArgs>(
         let terms = (0..k).map(|k| of_a(index, m, k) * b.at(stored(1, [index, n, k])));
         formula(terms.fold(0.0, |sum, term| sum + term), row.at([index, 0, n]), source.at(at))
     };
-    assert!(c.holds(stream, expected), "`C` is wrong from {name} in {case:?}");
+    c.check(stream, &format!("`C` from {name} in {case:?}"), expected);
     let expected = |at @ [index, _, m]: [u32; 3]| match L::MN_MAJOR[0] {
         true => (0..k).fold(0.0, |sum, k| sum + of_a(index, m, k)),
         false => sums_of_a.at(at),
     };
-    assert!(sums_of_a.holds(stream, expected), "the sums of `A` are wrong from {name} in {case:?}");
+    sums_of_a.check(stream, &format!("the sums of `A` from {name} in {case:?}"), expected);
 }
 
 /// Runs `case` on the portable kernel, and on each of Hopper's alone.
@@ -171,6 +187,8 @@ fn check_layouts(device: &Device, types: &[(Format, bool)], case: Case) {
     let stream = &Stream::new(device).unwrap();
     for &(format, tf32) in types {
         let kernels = DenseKernels::new(format, tf32);
+        #[cfg(feature = "layers")]
+        let kernels = if tf32 { kernels } else { DenseKernels::for_layers(format) };
         check_each(stream, kernels.forward, BIAS_AND_RELU, case);
         check_each(stream, kernels.input_grad, RELU_MASK, case);
         check_each(stream, kernels.weight_grad, NOTHING, case);

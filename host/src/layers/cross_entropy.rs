@@ -246,7 +246,7 @@ impl CrossEntropy {
             cap: cap.unwrap_or(0.0) as f32,
         };
         let ignored = self.ignored_label.map_or(NO_LABEL, i64::from);
-        Ok(LossOptions { classes, settings, ignored, divisor })
+        Ok(LossOptions { classes, row_stride: row_stride as u32, settings, ignored, divisor })
     }
 }
 
@@ -254,6 +254,7 @@ impl CrossEntropy {
 #[derive(Clone, Copy)]
 pub(crate) struct LossOptions {
     pub classes: u32,
+    pub row_stride: u32,
     settings: LossSettings,
     ignored: i64,
     /// `None` if the device must count the labels.

@@ -8,16 +8,23 @@
 //! captured in a [`Graph`](crate::Graph).
 
 mod cross_entropy;
+mod dense;
 mod element_wise;
 mod embedding;
 mod gated;
+mod linear_cross_entropy;
+mod matrices;
 mod normalization;
 mod rotary;
 mod softmax;
 
 pub use cross_entropy::{CrossEntropy, CrossEntropyTensors, Reduction};
+pub use dense::{Dense, DenseBackward, DenseForward};
 pub use embedding::{Embedding, EmbeddingBackward, EmbeddingForward};
 pub use gated::{Gated, GatedBackward, GatedForward};
+pub use linear_cross_entropy::{
+    LinearCrossEntropy, LinearCrossEntropyBackward, LinearCrossEntropyForward,
+};
 pub use normalization::{Normalization, NormalizationBackward, NormalizationForward};
 pub use rotary::{Rotary, RotaryTensors};
 pub use softmax::{Softmax, SoftmaxBackward, SoftmaxForward};

@@ -1,7 +1,7 @@
 //! The launches of a pass whose tensors have been checked.
 
 use fusedstep_kernels::abi::{
-    ActivationGrad, Format, Matrix, Output, OutputGradArgs, VECTOR_BYTES,
+    ActivationGrad, Format, Matrix, Output, OutputGradArgs, VECTOR_BYTES, WideDivisor,
 };
 use fusedstep_kernels::kernel::Kernel;
 use fusedstep_kernels::list;
@@ -95,11 +95,11 @@ impl Pass<'_> {
         }
         let vectors = dy.columns.div_ceil(VECTOR_BYTES / format.size());
         let across = vectors.next_power_of_two().min(32);
-        let blocks_across = vectors.div_ceil(across);
+        let blocks_across = WideDivisor::new(vectors.div_ceil(across));
         let args =
             OutputGradArgs { dy, output, log2_vectors_across: across.ilog2(), blocks_across };
         // A block covers at least 512 bytes of a live matrix, or whole rows, so the count fits.
-        let blocks = dy.rows.div_ceil(THREADS / across) * blocks_across;
+        let blocks = dy.rows.div_ceil(THREADS / across) * blocks_across.value;
         // SAFETY: the type's conditions.
         unsafe { self.stream.launch(output_grad(format), blocks, args) }?;
         Ok(output.c)

@@ -2,7 +2,7 @@
 
 use core::marker::PhantomData;
 
-use super::{Matrix, TensorMap};
+use super::{Matrix, TensorMap, WideDivisor};
 
 /// What the host must know of an epilogue: the work between a GEMM's accumulators and memory.
 /// `entry::gemm::Epilogue` has the kernels' side.
@@ -32,7 +32,8 @@ impl EpilogueArgs for Identity {}
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Output<E> {
-    /// Receives `C`, after the epilogue. It is `m` × `n`, or absent.
+    /// Receives `C`, after the epilogue. It is `m` × `n`, or absent. TMA stores whole vectors, so if
+    /// it [is aligned](Matrix::is_aligned), the rest of each row's last vector must be its own padding.
     pub c: Matrix,
     /// One row, or absent. It receives `Σₖ A(m, k)` for each `m`, and needs an MN-major `A`.
     pub sums_of_a: Matrix,
@@ -82,22 +83,50 @@ impl Partials {
     }
 }
 
+/// Tiles are numbered down one band of this many columns at a time, so that the jobs that run
+/// together share most of their operands in the L2 cache.
+const BAND_TILES: u32 = 8;
+
 /// The tiles of `C` that are computed, which are all of them. Kernels and the host know the set
-/// only through [`Self::count`] and `Job::new`, so another set, such as one triangle of a symmetric
-/// result, changes nothing else. A tile here is a whole cluster's.
+/// only through these methods, so another set, such as one triangle of a symmetric result, changes
+/// nothing else. A tile here is a whole cluster's.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-#[allow(missing_docs)]
 pub struct TileSet {
-    pub down: u32,
-    pub across: u32,
+    count: WideDivisor,
+    /// The tiles in a whole band.
+    band: WideDivisor,
+    whole_bands: u32,
+    /// The columns after those bands, or 1 if there are none.
+    last_columns: WideDivisor,
 }
 
 impl TileSet {
+    /// All of `down` × `across` tiles, which are at least 1 and below 2³¹.
+    pub fn rectangle(down: u32, across: u32) -> Self {
+        Self {
+            count: WideDivisor::new(down * across),
+            band: WideDivisor::new(down * BAND_TILES),
+            whole_bands: across / BAND_TILES,
+            last_columns: WideDivisor::new((across % BAND_TILES).max(1)),
+        }
+    }
+
     /// The number of tiles.
     #[inline(always)]
-    pub fn count(self) -> u32 {
-        self.down * self.across
+    pub fn count(self) -> WideDivisor {
+        self.count
+    }
+
+    /// The row and column of tile number `index`.
+    #[inline(always)]
+    pub fn position(self, index: u32) -> [u32; 2] {
+        let (band, in_band) = self.band.divide(index);
+        let (row, column) = match band < self.whole_bands {
+            true => (in_band / BAND_TILES, in_band % BAND_TILES),
+            false => self.last_columns.divide(in_band),
+        };
+        [row, band * BAND_TILES + column]
     }
 }
 
@@ -112,7 +141,7 @@ pub struct Schedule {
     /// Steps in each slice but the last, which is not empty unless all of `k` is.
     pub steps_per_slice: u32,
     /// Split-K slices. If there are several, the GEMM writes [`Partials`] instead of `C`.
-    pub slices: u32,
+    pub slices: WideDivisor,
     /// Matrices in the batch.
     pub batch: u32,
 }
@@ -121,7 +150,7 @@ impl Schedule {
     /// The number of jobs: below 2³¹.
     #[inline(always)]
     pub fn jobs(&self) -> u32 {
-        self.tiles.count() * self.slices * self.batch
+        self.tiles.count().value * self.slices.value * self.batch
     }
 }
 
@@ -172,8 +201,10 @@ pub struct ReduceArgs<E> {
     pub partials: Partials,
     pub output: Output<E>,
     pub slices: u32,
-    /// Threads in a team: a power of two, at most a warp.
-    pub team: u32,
+    /// A team has 2 to this power threads: at most a warp.
+    pub log2_team: u32,
+    /// Vectors of `C`'s type in a row.
+    pub vectors_across: WideDivisor,
     /// Blocks for each matrix of the batch.
-    pub blocks_per_matrix: u32,
+    pub blocks_per_matrix: WideDivisor,
 }

@@ -49,6 +49,12 @@ impl Matrix {
         Self { address: self.address + u64::from(index) * self.batch_stride, ..*self }
     }
 
+    /// Its `rows` from `top` on. An absent matrix stays absent.
+    #[inline(always)]
+    pub fn rows_from(&self, top: u32, rows: u32) -> Self {
+        Self { address: self.address_of(top, 0, 0), rows, ..*self }
+    }
+
     /// The address of an element of `size` bytes, whether or not the matrix reaches it.
     #[inline(always)]
     pub fn address_of(&self, row: u32, column: u32, size: u32) -> u64 {

@@ -1,6 +1,6 @@
 //! The arguments of the MLP's own kernels. The rest of its work is GEMMs.
 
-use super::{Activate, ActivationGrad, Matrix, Output, Partials};
+use super::{Activate, ActivationGrad, Matrix, Output, Partials, WideDivisor};
 
 /// `dZ = dY ⊙ φ′` for the last layer, with a thread for each vector of `dZ`.
 #[derive(Clone, Copy, Debug)]
@@ -13,7 +13,7 @@ pub struct OutputGradArgs {
     /// A block covers 2 to this power vectors of a row, and as many rows as it then has threads for.
     pub log2_vectors_across: u32,
     /// Blocks across a row.
-    pub blocks_across: u32,
+    pub blocks_across: WideDivisor,
 }
 
 /// The most layers that one kernel runs, so that they fit in its 4 KiB argument.

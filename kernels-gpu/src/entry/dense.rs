@@ -7,9 +7,9 @@ use crate::collective::matrix::tile::Tile;
 use crate::collective::matrix::vector::Vector;
 use crate::device::convert;
 use crate::rules::Stored;
+use crate::rules::activation::Activation::{self, Gelu, Relu, Sigmoid, Silu, Tanh};
 use crate::rules::activation::{
-    Activation, gelu, gelu_tanh, relu, relu_backward, sigmoid, sigmoid_backward, silu, tanh,
-    tanh_backward,
+    gelu, gelu_tanh, relu, relu_backward, sigmoid, sigmoid_backward, silu, tanh, tanh_backward,
 };
 use crate::rules::special::Precision::Full;
 
@@ -31,13 +31,15 @@ impl Epilogue for Activate {
     ) -> Vector<T> {
         let z = vector.values();
         let (y, slopes) = match self.activation {
-            Activation::None => return vector,
-            Activation::Relu => return Vector::from_fn(|i| relu(z[i])),
-            Activation::Sigmoid => return Vector::from_fn(|i| sigmoid(z[i], Full)),
-            Activation::Tanh => return Vector::from_fn(|i| tanh(z[i])),
-            Activation::Gelu => with_slopes(vector, |z| gelu(z, Full)),
-            Activation::GeluTanh => with_slopes(vector, |z| gelu_tanh(z, Full)),
-            Activation::Silu => with_slopes(vector, |z| silu(z, Full)),
+            activation if activation.is(Relu) => return Vector::from_fn(|i| relu(z[i])),
+            activation if activation.is(Activation::None) => return vector,
+            activation if activation.is(Gelu) => with_slopes(vector, |z| gelu(z, Full)),
+            activation if activation.is(Sigmoid) => {
+                return Vector::from_fn(|i| sigmoid(z[i], Full));
+            }
+            activation if activation.is(Tanh) => return Vector::from_fn(|i| tanh(z[i])),
+            activation if activation.is(Silu) => with_slopes(vector, |z| silu(z, Full)),
+            _ => with_slopes(vector, |z| gelu_tanh(z, Full)),
         };
         // SAFETY: the caller's conditions.
         unsafe { slopes.store(&self.slopes.in_batch(batch_index), at) };
@@ -54,7 +56,7 @@ impl Epilogue for Activate {
     ) {
         // SAFETY: the caller's conditions.
         unsafe {
-            if is_final && self.activation == Activation::Relu {
+            if is_final && self.activation == Relu {
                 accumulator.stage_with(tile, |z| [convert::pack_non_negative(T::STORED_AS, z); 4]);
             } else {
                 accumulator.stage(tile);
@@ -93,13 +95,18 @@ impl Epilogue for ActivationGrad {
         let saved = unsafe { Vector::<T>::load(&self.saved.in_batch(batch_index), at) }.values();
         let dy = vector.values();
         match self.activation {
-            Activation::None => vector,
-            Activation::Relu => Vector::from_fn(|i| relu_backward(dy[i], saved[i])),
-            Activation::Sigmoid => Vector::from_fn(|i| sigmoid_backward(dy[i], saved[i])),
-            Activation::Tanh => Vector::from_fn(|i| tanh_backward(dy[i], saved[i])),
-            Activation::Gelu | Activation::GeluTanh | Activation::Silu => {
-                Vector::from_fn(|i| dy[i] * saved[i])
+            activation if activation.is(Relu) => {
+                Vector::from_fn(|i| relu_backward(dy[i], saved[i]))
             }
+            activation if activation.is(Activation::None) => vector,
+            activation if activation.is(Sigmoid) => {
+                Vector::from_fn(|i| sigmoid_backward(dy[i], saved[i]))
+            }
+            activation if activation.is(Tanh) => {
+                Vector::from_fn(|i| tanh_backward(dy[i], saved[i]))
+            }
+            // The others saved their slopes.
+            _ => Vector::from_fn(|i| dy[i] * saved[i]),
         }
     }
 

@@ -14,6 +14,8 @@ pub mod gated;
 pub mod gemm;
 pub mod lamb;
 pub mod linear;
+#[cfg(feature = "layers")]
+pub mod linear_loss;
 pub mod mlp;
 pub mod norm;
 #[cfg(feature = "layers")]

@@ -16,6 +16,8 @@ macro_rules! hopper {
         |args| gemm::hopper::gemm::<$type, _, _, { $shape.fragments_across() }>(args, $shape)
     };
 }
+#[cfg(feature = "layers")]
+pub(super) use hopper;
 
 kernels! {
     /// GEMMs in true `f32`.

@@ -19,6 +19,8 @@ mod cross_entropies;
 mod element_wise_layers;
 #[cfg(feature = "layers")]
 mod layers;
+#[cfg(feature = "layers")]
+mod linear_layers;
 mod matrices;
 mod optimizers;
 #[cfg(feature = "layers")]
@@ -33,6 +35,8 @@ families! {
     #[cfg(feature = "layers")]
     #[allow(unused_imports)]
     layers;
+    #[cfg(feature = "layers")]
+    linear_layers;
     matrices;
     optimizers;
     #[cfg(feature = "layers")]

@@ -13,21 +13,28 @@ use super::Real;
 pub use super::special::tanh;
 use super::special::{Normal, Precision, normal};
 
-/// Which one a layer has.
+/// Which one a layer has. Each has a bit of its own, for [`Self::is`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 #[allow(missing_docs)]
 pub enum Activation {
-    None,
-    Relu,
-    Sigmoid,
-    Gelu,
-    GeluTanh,
-    Silu,
-    Tanh,
+    None = 1,
+    Relu = 2,
+    Sigmoid = 4,
+    Tanh = 8,
+    Gelu = 16,
+    GeluTanh = 32,
+    Silu = 64,
 }
 
 impl Activation {
+    /// Whether it is `other`, by a test of one bit. ptxas turns a `match` over this many cases into
+    /// an indirect jump, which is slow inside an epilogue's loop.
+    #[inline(always)]
+    pub fn is(self, other: Self) -> bool {
+        self as u32 & other as u32 != 0
+    }
+
     /// Whether the forward pass must save `dy/dz`, because it does not follow from `y`.
     #[inline(always)]
     pub fn saves_slope(self) -> bool {

@@ -2,8 +2,10 @@
 
 mod checks;
 mod cross_entropy;
+mod dense;
 mod embedding;
 mod gated;
+mod linear_cross_entropy;
 mod normalization;
 mod rotary;
 mod softmax;

@@ -151,7 +151,8 @@ pub mod tma {
         // SAFETY: the conditions under which `store` was called, and a vector has 16 bytes.
         let perform = |(offset, map, corner)| unsafe {
             each_vector(offset, map, corner, |vector, global, bytes| {
-                vector.copy_to_nonoverlapping(global, bytes)
+                // The hardware stores all of a vector that the matrix has any of.
+                vector.copy_to_nonoverlapping(global, bytes.next_multiple_of(16))
             });
         };
         STORES.with(|stores| stores.finish(0, perform));

@@ -37,6 +37,33 @@ pub trait Epilogue: EpilogueArgs {
         vector
     }
 
+    /// May replace the zeros that a tensor-core kernel's accumulator starts from. Its tile starts at
+    /// `tile_corner` of `C`.
+    ///
+    /// # Safety
+    /// The contract. Every lane makes this call, and the warp alone has these results.
+    #[inline(always)]
+    unsafe fn resume<const M: usize, const N: usize>(
+        &self,
+        _accumulator: &mut Accumulator<M, N>,
+        _tile_corner: [u32; 2],
+    ) {
+    }
+
+    /// May store that accumulator, unrounded, for a later GEMM to [resume](Self::resume) from. It
+    /// then returns true, in the whole launch, and `C` is not written.
+    ///
+    /// # Safety
+    /// As for [`Self::resume`].
+    #[inline(always)]
+    unsafe fn suspend<const M: usize, const N: usize>(
+        &self,
+        _accumulator: &mut Accumulator<M, N>,
+        _tile_corner: [u32; 2],
+    ) -> bool {
+        false
+    }
+
     /// In registers: the new value of a sum, given the source's element at the same place.
     #[inline(always)]
     fn combine(sum: f32, _source: f32) -> f32 {

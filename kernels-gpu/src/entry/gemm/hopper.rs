@@ -147,7 +147,9 @@ impl<T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer<'_,
             if gemm.partials.is_present() {
                 return accumulator.store(&gemm.partial_c(job), corner);
             }
-            self.finish(accumulator, job, corner);
+            if !gemm.output.epilogue.suspend(&mut accumulator, corner) {
+                self.finish(accumulator, job, corner);
+            }
         }
     }
 
@@ -156,6 +158,8 @@ impl<T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer<'_,
     unsafe fn main_loop(&mut self, job: &Job, corner: [u32; 2]) -> Accumulator<1, N> {
         let gemm = &self.args.gemm;
         let mut accumulator = Accumulator::<1, N>::zero([0, 0]);
+        // SAFETY: the type's conditions. No other warp has these rows of this job.
+        unsafe { gemm.output.epilogue.resume(&mut accumulator, corner) };
         let fragments = &mut accumulator.fragments[0];
         let mut sums_of_a = ColumnSums::<T>::new(WARP_ROWS);
         // 16 values of `k` are 16 rows of an MN-major operand, or 32 bytes of a K-major one's rows.

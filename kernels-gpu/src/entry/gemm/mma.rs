@@ -30,6 +30,7 @@ pub unsafe fn gemm<T: Stored<Real = f32>, L: Layout, E: Epilogue>(args: &GemmArg
     // part of the tile, and a barrier comes before that is read.
     unsafe {
         let row = RowBroadcast::load::<T>(&args.added_row(&job), job.corner[1] + corner[1], N);
+        args.output.epilogue.resume(&mut accumulator, job.corner);
         each_step::<T, L, { MMA.stages - 2 }>([&args.a, &args.b], MMA, &job, |a, b| {
             for k_block in 0..STEP_BYTES / (2 * VECTOR_BYTES) {
                 accumulator.multiply::<T, L>([a, b], k_block);
@@ -39,8 +40,12 @@ pub unsafe fn gemm<T: Stored<Real = f32>, L: Layout, E: Epilogue>(args: &GemmArg
             }
         });
 
-        // Worked out again, so that the main loop need not keep registers for it.
-        let job = Job::new(&args.schedule, MMA, afresh(thread::block_idx_x()));
+        // The main loop that may sum `A` has no registers to keep the job in.
+        let job = if L::MN_MAJOR[0] {
+            Job::new(&args.schedule, MMA, afresh(thread::block_idx_x()))
+        } else {
+            job
+        };
         if args.sums_a(&job) {
             args.store_sums_of_a(&sums_of_a, &job);
         }
@@ -49,6 +54,9 @@ pub unsafe fn gemm<T: Stored<Real = f32>, L: Layout, E: Epilogue>(args: &GemmArg
         }
         if args.partials.is_present() {
             return accumulator.store(&args.partial_c(&job), job.corner);
+        }
+        if args.output.epilogue.suspend(&mut accumulator, job.corner) {
+            return;
         }
         let results = Tile::<T>::new(0, [MMA.rows, MMA.columns]);
         accumulator.stage(&results);

@@ -42,7 +42,9 @@ impl<E: Epilogue> Output<E> {
     ) {
         // SAFETY: the caller's conditions, and each vector falls to one thread.
         team.each_vector::<T>(tile.columns_in(&self.c, corner), |at| unsafe {
-            self.finish::<T>(batch_index, moved(corner, at), Vector::load_shared(tile.at(at)));
+            if tile.columns.is_power_of_two() || at[1] < tile.columns {
+                self.finish::<T>(batch_index, moved(corner, at), Vector::load_shared(tile.at(at)));
+            }
         });
     }
 }

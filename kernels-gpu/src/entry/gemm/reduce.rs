@@ -2,7 +2,6 @@
 
 use super::epilogue::Epilogue;
 use crate::abi::{Matrix, ReduceArgs, VECTOR_BYTES};
-use crate::collective::matrix::job::divide;
 use crate::collective::matrix::vector::Vector;
 use crate::collective::reduce;
 use crate::device::thread;
@@ -13,12 +12,13 @@ use crate::shapes::THREADS;
 const IN_FLIGHT: usize = 4;
 
 pub unsafe fn reduce<T: Stored, E: Epilogue>(args: &ReduceArgs<E>) {
-    let ReduceArgs { partials, output, slices, team, blocks_per_matrix } = *args;
-    let (batch_index, block) = divide(thread::block_idx_x(), blocks_per_matrix);
-    let (index, rank) = divide(block * THREADS + thread::thread_idx_x(), team);
+    let ReduceArgs { partials, output, slices, log2_team, vectors_across, blocks_per_matrix } =
+        *args;
+    let (batch_index, block) = blocks_per_matrix.divide(thread::block_idx_x());
+    let (thread, team) = (block * THREADS + thread::thread_idx_x(), 1 << log2_team);
+    let (index, rank) = (thread >> log2_team, thread & (team - 1));
     // A vector of a half type is two vectors of partial sums.
     let (len, wide_len) = (Vector::<T>::LEN, Vector::<T::Real>::LEN);
-    let across = partials.c.columns.div_ceil(len);
     let locate = |first: Matrix, (row, vector): (u32, u32)| {
         let at = [row, vector * len];
         let address = first.in_batch(batch_index).address_of(at[0], at[1], Vector::<T::Real>::SIZE);
@@ -27,7 +27,7 @@ pub unsafe fn reduce<T: Stored, E: Epilogue>(args: &ReduceArgs<E>) {
     // Both are worked out: choosing between two of the argument's matrices would copy them to the
     // stack.
     let (vectors_of_c, in_c) =
-        (partials.c.rows * across, locate(partials.c, divide(index, across)));
+        (partials.c.rows * vectors_across.value, locate(partials.c, vectors_across.divide(index)));
     let in_sums = locate(partials.sums_of_a, (0, index.saturating_sub(vectors_of_c)));
     let is_of_c = index < vectors_of_c;
     let (at, address, inside) = if is_of_c { in_c } else { in_sums };

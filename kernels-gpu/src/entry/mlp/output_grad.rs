@@ -2,7 +2,6 @@
 //! of the GEMM above it.
 
 use crate::abi::OutputGradArgs;
-use crate::collective::matrix::job::divide;
 use crate::collective::matrix::vector::Vector;
 use crate::device::thread;
 use crate::rules::Stored;
@@ -10,7 +9,7 @@ use crate::shapes::THREADS;
 
 pub unsafe fn output_grad<T: Stored>(args: &OutputGradArgs) {
     let (rank, shift) = (thread::thread_idx_x(), args.log2_vectors_across);
-    let (down, across) = divide(thread::block_idx_x(), args.blocks_across);
+    let (down, across) = args.blocks_across.divide(thread::block_idx_x());
     let row = down * (THREADS >> shift) + (rank >> shift);
     let vector = (across << shift) + (rank & ((1 << shift) - 1));
     let at = [row, vector * Vector::<T>::LEN];

@@ -3,7 +3,8 @@
 //!
 //! For every function here, `map` is the [`address`](crate::device::argument::address) of a
 //! [`TensorMap`](crate::abi::TensorMap), and a box at `offset` is aligned to 1,024 and inside the
-//! launch's shared memory. Outside the matrix, loads give zeros and stores do nothing.
+//! launch's shared memory. Outside the matrix, loads give zeros and stores do nothing, except that a
+//! store writes all 16 bytes of a row's last vector.
 
 use core::arch::asm;
 

@@ -1,0 +1,47 @@
+//! The kernels that the linear layer and the fused output layer add to those of a dense layer.
+
+// As in `matrices.rs`.
+#![allow(improper_ctypes_definitions)]
+
+use super::matrices::hopper;
+use crate::abi::*;
+use crate::entry::gemm::{self, mma, scalar};
+use crate::entry::linear_loss::{RescaleTiling, rescale};
+use crate::kernel::kernels;
+use crate::rules::{Bf16, F16};
+use crate::shapes::*;
+
+kernels! {
+    /// GEMMs in `f16` on Hopper, in tiles 192 wide.
+    hopper_192_f16 {
+        forward(HopperArgs<NT, Activate>) = hopper!(F16, HOPPER_192), HOPPER_192.hopper();
+        input_grad(HopperArgs<NN, ActivationGrad>) = hopper!(F16, HOPPER_192), HOPPER_192.hopper();
+        weight_grad(HopperArgs<TN, Identity>) = hopper!(F16, HOPPER_192), HOPPER_192.hopper();
+    }
+    /// GEMMs in `bf16` on Hopper, in tiles 192 wide.
+    hopper_192_bf16 {
+        forward(HopperArgs<NT, Activate>) = hopper!(Bf16, HOPPER_192), HOPPER_192.hopper();
+        input_grad(HopperArgs<NN, ActivationGrad>) = hopper!(Bf16, HOPPER_192), HOPPER_192.hopper();
+        weight_grad(HopperArgs<TN, Identity>) = hopper!(Bf16, HOPPER_192), HOPPER_192.hopper();
+    }
+    /// One chunk's share of a weight's gradient in `f16`, on Hopper.
+    accumulate_hopper_f16 {
+        large(HopperArgs<TN, Accumulate>) = hopper!(F16, HOPPER_LARGE), HOPPER_LARGE.hopper();
+        wide_192(HopperArgs<TN, Accumulate>) = hopper!(F16, HOPPER_192), HOPPER_192.hopper();
+    }
+    /// One chunk's share of a weight's gradient in `bf16`, on Hopper.
+    accumulate_hopper_bf16 {
+        large(HopperArgs<TN, Accumulate>) = hopper!(Bf16, HOPPER_LARGE), HOPPER_LARGE.hopper();
+        wide_192(HopperArgs<TN, Accumulate>) = hopper!(Bf16, HOPPER_192), HOPPER_192.hopper();
+    }
+    /// One chunk's share of a weight's gradient, on any GPU.
+    accumulate {
+        mma_f16(GemmArgs<TN, Accumulate>) = mma::gemm::<F16, _, _>, MMA.portable(2);
+        mma_bf16(GemmArgs<TN, Accumulate>) = mma::gemm::<Bf16, _, _>, MMA.portable(2);
+        scalar_f32(GemmArgs<TN, Accumulate>) = scalar::gemm::<f32, _, _, 8>, SCALAR.portable(2);
+    }
+    /// The scaling of a finished gradient.
+    rescale_gradient {
+        apply(RescaleArgs) = rescale, RescaleTiling::single_bounds(4);
+    }
+}
