@@ -169,7 +169,7 @@ def measure(recorder: Recorder, row: Row, peer: str, function: Function) -> None
         leaves = [x.detach().requires_grad_(x.dtype == torch.bfloat16) for x in inputs]
         y = function(*leaves)
         if not dy:
-            dy.append(torch.randn_like(y))
+            dy.append(torch.randn_like(y) if y.dim() else torch.ones_like(y))
         return torch.autograd.grad(y, [x for x in leaves if x.requires_grad], dy)
 
     is_loss = "cross-entropy" in row.op
