@@ -1,4 +1,4 @@
-//! [fusedstep]'s optimizers for [candle](candle_core).
+//! [fusedstep]'s optimizers and [layers] for [candle](candle_core).
 //!
 //! An [`Optimizer`] updates candle's variables where they are, on candle's own stream, in a few
 //! launches however many there are. Variables on the CPU run on fusedstep's emulator, for tests.

@@ -65,7 +65,7 @@ settings! {
     /// y[i] = table[ids[i]]       dtable[r] = Σ dy[i], over the i with ids[i] = r
     /// ```
     ///
-    /// The sums are made in `f32`, in an order that depends only on the ids, and take no longer when
+    /// The sums are made in `f32`, in an order that depends only on the ids, and take little longer when
     /// one id is most of the batch. A row that no id names gets zeros. An id out of range makes its
     /// row of `y` NaN, and all of `dtable`, so that an optimizer skips the step.
     ///

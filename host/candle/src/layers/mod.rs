@@ -28,15 +28,22 @@ mod embedding;
 mod gated;
 mod ids;
 mod kernels;
+mod linear;
+mod mlp;
 mod norm_modules;
 mod normalization;
+mod output_loss;
 mod rotary;
 mod softmax;
 mod weight_norm;
 
 pub use cross_entropy::CrossEntropy;
 pub use embedding::{Embedding, embedding};
+#[doc(no_inline)]
+pub use fusedstep::mlp::Activation as MlpActivation;
 pub use kernels::with_emulator;
+pub use linear::{Linear, linear, linear_b, linear_no_bias};
+pub use mlp::{Mlp, mlp};
 pub use norm_modules::{LayerNorm, RmsNorm, gemma_rms_norm, layer_norm, rms_norm};
 pub use rotary::Rotary;
 pub use softmax::Softmax;
@@ -47,6 +54,8 @@ pub mod ops {
     pub use super::cross_entropy::cross_entropy;
     pub use super::embedding::look_up as embedding;
     pub use super::gated::gated;
+    pub use super::linear::apply as linear;
+    pub use super::mlp::apply as mlp;
     pub use super::normalization::{layer_norm, rms_norm};
     pub use super::rotary::{rope, rope_i, rope_thd};
     pub use super::softmax::softmax_last_dim;

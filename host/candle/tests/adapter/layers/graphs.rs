@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Module, Tensor, Var};
 use candle_nn::Activation;
-use fusedstep_candle::layers::{LayerNorm, ops, with_emulator};
+use fusedstep_candle::layers::{CrossEntropy, LayerNorm, MlpActivation, ops, with_emulator};
 
 use super::compare::*;
 use crate::support::*;
@@ -66,15 +66,19 @@ fn an_empty_batch_gives_empty_results() -> Outcome {
             (Tensor::zeros((0, 4), DType::F32, device)?, Tensor::ones(4, DType::F32, device)?);
         let (table, ids) =
             (Tensor::ones((3, 4), DType::F32, device)?, Tensor::zeros(0, DType::I64, device)?);
+        let square = Tensor::ones((4, 4), DType::F32, device)?;
         for y in [
             ops::gated(&x, &x, Activation::Silu)?,
             ops::softmax_last_dim(&x)?,
             LayerNorm::new_no_bias(weight, 1e-5).forward(&x)?,
             ops::embedding(&table, &ids)?,
+            ops::linear(&x, &square, None)?,
+            ops::mlp(&x, &[(&square, None); 2], MlpActivation::Relu)?,
         ] {
             assert_eq!(y.dims(), [0, 4]);
         }
         assert_eq!(values(&ops::cross_entropy(&x, &ids)?)?, [0.0]);
+        assert_eq!(values(&CrossEntropy::new().linear_loss(&x, &table, &ids)?)?, [0.0]);
         Ok(())
     })
 }

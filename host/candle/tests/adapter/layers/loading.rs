@@ -39,6 +39,8 @@ fn each_module_loads_what_candles_does() -> Outcome {
     same!(layer_norm(4, uncentred, vb.pp("norm")), &x);
     same!(rms_norm(4, 0.1, vb.pp("norm")), &x);
     same!(embedding(3, 4, vb.pp("table")), &ids);
+    same!(linear(4, 3, vb.pp("table")), &x);
+    same!(linear_no_bias(4, 3, vb.pp("table")), &x);
     Ok(())
 }
 
@@ -61,11 +63,14 @@ fn new_variables_have_pytorchs_names() -> Outcome {
     let vars = VarMap::new();
     let vb = VarBuilder::from_varmap(&vars, DType::F32, &Device::Cpu);
     layers::weight_norm((2, 3), None, vb.pp("conv"))?;
+    layers::mlp(&[2, 3, 1], layers::MlpActivation::Relu, vb.pp("mlp"))?;
     let norm = layers::gemma_rms_norm(2, 0.0, vb.pp("norm"))?;
     assert_eq!(values(&norm.forward(&Tensor::new(&[3.0_f32, -3.0], &Device::Cpu)?)?)?, [1.0, -1.0]);
 
     let mut names: Vec<_> = named_vars(&vars).map(|(name, _)| name).collect();
     names.sort();
-    assert_eq!(names, ["conv.weight_g", "conv.weight_v", "norm.weight"]);
+    let expected =
+        "conv.weight_g conv.weight_v mlp.0.bias mlp.0.weight mlp.2.bias mlp.2.weight norm.weight";
+    assert_eq!(names.join(" "), expected);
     Ok(())
 }

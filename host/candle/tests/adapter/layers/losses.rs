@@ -70,3 +70,27 @@ fn a_loss_scale_keeps_small_f16_gradients() -> Outcome {
         Ok(())
     })
 }
+
+#[test]
+fn the_fused_output_layer_matches_a_product_and_a_loss() -> Outcome {
+    let ours = |x: &[Tensor]| with_options().linear_loss(&x[0], &x[1], &labels(x[0].device())?);
+    let theirs = |x: &[Tensor]| slow_with_options(&x[0].broadcast_matmul(&x[1].t()?)?);
+    assert_matches_within(3.0, &[&[2, 2, 8], &[10, 8]], ours, theirs)
+}
+
+#[test]
+fn each_backward_pass_of_the_fused_output_layer_has_its_own_scale() -> Outcome {
+    on_each_path(|device, _| {
+        for dtype in [DType::F16, DType::BF16] {
+            let (x, weight) = (var(&[4.0], dtype, device)?, var(&[3.0, 3.0], dtype, device)?);
+            let (loss, label) =
+                (CrossEntropy::new().divided_by(2_f64.powi(30)), Tensor::new(1_u32, device)?);
+            let loss = loss.linear_loss(&x, &weight.unsqueeze(1)?, &label)?;
+            for scale in [2.0, -3.0] {
+                let grads = (&loss * (f64::from(scale) * 2_f64.powi(30)))?.backward()?;
+                assert_eq!(values(grads.get(&weight).unwrap())?, [2.0 * scale, -2.0 * scale]);
+            }
+        }
+        Ok(())
+    })
+}

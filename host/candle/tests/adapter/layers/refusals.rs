@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::Activation::Silu;
-use fusedstep_candle::layers::{CrossEntropy, RmsNorm, Rotary, Softmax, ops};
+use fusedstep_candle::layers::{CrossEntropy, MlpActivation, RmsNorm, Rotary, Softmax, ops};
 
 use super::compare::*;
 use crate::support::*;
@@ -23,6 +23,16 @@ fn a_wrong_shape_is_named() -> Outcome {
         assert_says(
             ops::weight_norm(&x, &ones(&[2]), Some(0)),
             &["`g` of `weight_norm`", "[2, 1]"],
+        );
+
+        let (weight, none) = (ones(&[3, 4]), MlpActivation::None);
+        assert_says(ops::linear(&x, &weight.t()?, None), &["`weight` of `linear`", "[4, 4]"]);
+        assert_says(ops::linear(&x, &weight, &ones(&[4])), &["`bias` of `linear`", "[3]"]);
+        assert_says(ops::mlp(&x, &[(&weight, None); 2], none), &["`layers[1].weight`", "[3, 3]"]);
+        assert_says(ops::mlp(&x, &[], none), &["`layers` is empty"]);
+        assert_says(
+            CrossEntropy::new().linear_loss(&x, &weight, &ids),
+            &["`labels` of `linear_loss`"],
         );
 
         let (heads, table) = (ones(&[1, 2, 3, 4]), ones(&[3, 2]));
