@@ -3,6 +3,8 @@
 //! Several of candle's fused operations have no backward pass. They do not fail: everything before
 //! them in the model just gets no gradient, while the rest trains and the loss falls.
 
+use std::fmt;
+
 use fusedstep::GroupSettings;
 
 use super::Optimizer;
@@ -32,24 +34,36 @@ impl<A: GroupSettings> Optimizer<A> {
     }
 
     /// Fails in strict mode, and otherwise warns once, if a variable that needs a gradient for the
-    /// coming step lacks one. `has_gradient` has an item for each variable.
-    pub(super) fn check_gradients(&self, has_gradient: impl Iterator<Item = bool>) -> Result<()> {
+    /// coming step lacks one. `has_gradient` takes a variable's position.
+    pub(super) fn check_gradients(&self, has_gradient: impl Fn(usize) -> bool) -> Result<()> {
         let needs_gradient = |role: Role| !role.is_frozen && !role.may_be_unused;
-        let missing = self.vars.roles().zip(has_gradient);
-        let missing = missing.filter(|&((_, role), has)| needs_gradient(role) && !has);
-        let names: Vec<_> = missing.map(|((name, _), _)| name.to_owned()).collect();
-        if names.is_empty() {
+        let missing = || {
+            let vars = self.vars.roles().enumerate();
+            vars.filter(|&(index, (_, role))| needs_gradient(role) && !has_gradient(index))
+        };
+        if missing().next().is_none() {
             return Ok(());
         }
-        let error = Error::MissingGradients { names, total: self.vars.count() };
+        let error = || Error::MissingGradients {
+            names: missing().map(|(_, (name, _))| name.into()).collect(),
+            total: self.vars.count(),
+        };
         if self.is_strict {
-            return Err(error);
+            return Err(error());
         }
-        let naming =
-            if self.named { "" } else { " Names are positions in the list given to `new`." };
-        self.missing_gradients.warn(format_args!(
-            "{error}. They are left out of the step; strict mode makes this an error.{naming}"
-        ));
+        // The names are gathered only if the warning is shown, not in every later step.
+        self.missing_gradients.warn(fmt::from_fn(|f| {
+            write!(
+                f,
+                "{}. They are left out of the step; strict mode makes this an error",
+                error()
+            )?;
+            if self.named {
+                Ok(())
+            } else {
+                f.write_str(". Names are positions in the list given to `new`")
+            }
+        }));
         Ok(())
     }
 }

@@ -54,7 +54,7 @@ impl<A: GroupSettings> Optimizer<A> {
     pub fn step(&mut self, grads: &GradStore) -> Result<()> {
         self.require_no_pending_sums()?;
         let grads = self.vars.dense_grads(grads)?;
-        self.check_gradients(grads.iter().map(Option::is_some))?;
+        self.check_gradients(|index| grads[index].is_some())?;
         self.prepare_step()?;
         let Self { inner, vars, bridge, .. } = self;
         bridge.lend(&vars.loans(), &vars.grad_loans(&grads), |params, grads| {
@@ -92,7 +92,7 @@ impl<A: GroupSettings> Optimizer<A> {
     /// mode refuses the step for that, the sums are kept.
     pub fn step_accumulated(&mut self) -> Result<()> {
         if let Some(sums) = &self.sums {
-            self.check_gradients(sums.received().map(|sum| sum.is_some()))?;
+            self.check_gradients(|index| sums.get(index).is_some())?;
         }
         self.prepare_step()?;
         let Self { inner, sums: Some(sums), vars, bridge, .. } = self else {
