@@ -72,8 +72,8 @@ impl Graph {
     /// Queues one replay.
     ///
     /// # Errors
-    /// [`Error::GraphOutdated`], [`Error::AverageSwappedIn`] or [`Error::StateForOtherWeights`] if
-    /// it holds an optimizer's step that would now be wrong.
+    /// [`Error::GraphOutdated`], [`Error::AverageSwappedIn`], [`Error::PartlyLoaded`] or
+    /// [`Error::StateForOtherWeights`] if it holds an optimizer's step that would now be wrong.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         self.device.require_same(stream.device(), "the graph")?;
         let queue = stream.eager("launching a graph")?;

@@ -26,12 +26,16 @@ struct Shared {
     tables: Vec<Arc<dyn Upload>>,
     outdated: AtomicBool,
     average_swapped_in: AtomicBool,
+    partly_loaded: AtomicBool,
 }
 
 impl Graphs {
     pub fn new(tables: Vec<Arc<dyn Upload>>) -> Self {
-        let (outdated, average_swapped_in) = Default::default();
-        Self { shared: Arc::new(Shared { tables, outdated, average_swapped_in }), foreign: false }
+        let (outdated, average_swapped_in, partly_loaded) = Default::default();
+        Self {
+            shared: Arc::new(Shared { tables, outdated, average_swapped_in, partly_loaded }),
+            foreign: false,
+        }
     }
 
     /// Prepares for a step of `plan` that `stream` is capturing.
@@ -79,6 +83,10 @@ impl Graphs {
         *self = Self::new(tables);
     }
 
+    pub fn set_partly_loaded(&self, partly_loaded: bool) {
+        self.shared.partly_loaded.store(partly_loaded, Ordering::Relaxed);
+    }
+
     pub fn set_average_swapped_in(&self, swapped_in: bool) {
         self.shared.average_swapped_in.store(swapped_in, Ordering::Relaxed);
     }
@@ -97,6 +105,9 @@ impl Shared {
     unsafe fn before_replay(&self, queue: &dyn Queue) -> Result<()> {
         if self.outdated.load(Ordering::Relaxed) {
             return Err(Error::GraphOutdated);
+        }
+        if self.partly_loaded.load(Ordering::Relaxed) {
+            return Err(Error::PartlyLoaded);
         }
         if self.average_swapped_in.load(Ordering::Relaxed) {
             return Err(Error::AverageSwappedIn);

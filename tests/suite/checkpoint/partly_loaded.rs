@@ -4,8 +4,8 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use fusedstep::Adam;
 use fusedstep::distributed::Communicator;
+use fusedstep::{Adam, Graph};
 
 use crate::support::*;
 
@@ -46,10 +46,13 @@ fn nothing_steps_or_saves_a_mixed_state_until_a_load_succeeds() -> Outcome {
         model.optimizer.save(&stream, &good)?;
         fs::copy(&good, &changing).unwrap();
 
+        let grads = model.random_grads(&stream, &mut Values::new(1));
+        let graph = Graph::capture(&device(), |stream| model.step(stream, &grads))?;
+
         *planned.lock().unwrap() = Some((changing.clone(), damage));
         assert_refused!(model.optimizer.load(&stream, &changing), Checkpoint, "changing");
         let is_mixed = |outcome| matches!(outcome, Err(fusedstep::Error::PartlyLoaded));
-        let grads = model.random_grads(&stream, &mut Values::new(1));
+        assert!(is_mixed(graph.launch(&stream)));
         assert!(is_mixed(model.step(&stream, &grads)));
         assert!(is_mixed(model.optimizer.save(&stream, &unwritten)) && !unwritten.exists());
         assert_same_bits("the parameters", &model.values(&stream), &twin.values(&stream));
@@ -60,7 +63,8 @@ fn nothing_steps_or_saves_a_mixed_state_until_a_load_succeeds() -> Outcome {
 
         model.optimizer.load(&stream, &good)?;
         model.step(&stream, &grads)?;
-        twin.step(&stream, &grads)?;
+        graph.launch(&stream)?;
+        (0..2).try_for_each(|_| twin.step(&stream, &grads))?;
         model.assert_same(&stream, &mut twin);
     }
     Ok(())

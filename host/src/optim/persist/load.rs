@@ -49,7 +49,7 @@ impl<A: GroupSettings> Optimizer<A> {
     /// # Errors
     /// [`Error::Checkpoint`](crate::Error::Checkpoint) for a damaged, foreign, newer or mismatched
     /// file. All of it is checked first, so the optimizer is then unchanged. Should the file fail
-    /// only on the second reading, `step` and `save` return
+    /// only on the second reading, steps, replays and `save` return
     /// [`Error::PartlyLoaded`](crate::Error::PartlyLoaded) until a load succeeds.
     pub fn load_with<'t>(
         &mut self,
@@ -113,6 +113,7 @@ impl<A: GroupSettings> Optimizer<A> {
         let (report, conflicts) = (self.report_on(&file), file.conflicts());
 
         self.latest = Latest::PartialLoad;
+        self.graphs.set_partly_loaded(true);
         let restored = self.restore(stream, file, request);
         let duties = self.agree(stream, "load", restored.map(|duties| (duties, vec![])))?;
         let params = request.params.unwrap_or_default();
@@ -122,6 +123,7 @@ impl<A: GroupSettings> Optimizer<A> {
         self.resumption.begin(stream, (&self.model, &self.control), duties, request.masters)?;
         self.resumption.follow(stream, |index| params.get(index).copied())?;
         self.latest = Latest::Load;
+        self.graphs.set_partly_loaded(false);
 
         if request.options.settings == Settings::Unchosen && !conflicts.is_empty() {
             self.warn_of_overriding(path, &conflicts);
