@@ -72,7 +72,8 @@ impl Normal {
         Ok(Self { values: draw(stream, StandardNormal)?, start: 0 })
     }
 
-    /// Each tensor starts elsewhere, or a weight's rows would be multiples of the input's.
+    /// Each tensor starts at another offset in the drawn values. Otherwise a weight's rows would be
+    /// multiples of the input's.
     pub fn tensor<T: Float>(
         &mut self,
         stream: &Stream,

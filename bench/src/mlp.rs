@@ -1,4 +1,5 @@
-//! The MLP: the networks that have targets, others that might fall off a cliff, and any that is named.
+//! The MLP: the networks that have speed targets, others whose shapes might be unexpectedly slow,
+//! and any that the command line names.
 
 use std::fmt;
 use std::iter::zip;
@@ -121,7 +122,7 @@ struct Tensors<T: Float> {
 }
 
 impl<T: Float> Tensors<T> {
-    /// With the peers' distributions: a GPU's power limit makes a product's time depend on them.
+    /// Draws values as the peers do, because a GEMM's power draw, and so its time, depends on them.
     fn new(stream: &Stream, normal: &mut Normal, work: &Work) -> Result<Self> {
         let Work { network, batch, .. } = work;
         let zeros = |len| Buffer::zeroed(stream, len);

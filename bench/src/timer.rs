@@ -15,7 +15,7 @@ const WARM_UPS: usize = 2;
 const BATCHES: usize = 7;
 const REPEATS: usize = 5;
 
-/// Matrix products reach the GPU's power limit, and the lower clock outlasts them. Without a rest,
+/// GEMMs reach the GPU's power limit, and its clock stays low for a while after. Without a rest,
 /// a time would depend on what ran before it.
 const REST: Duration = Duration::from_millis(500);
 
@@ -35,9 +35,9 @@ pub fn median(mut samples: Vec<f64>) -> f64 {
 pub struct Case<'a> {
     pub work: &'a str,
     pub op: &'a str,
-    /// The least that the work must move.
+    /// The fewest bytes that the operation must read and write.
     pub bytes: usize,
-    /// Runs in each graph, so that launching the graph is a small part of a short run.
+    /// How many runs one graph holds, so that launching it adds little to a short run's time.
     pub unroll: usize,
 }
 
@@ -101,7 +101,7 @@ impl<'a> Timer<'a> {
         self.measure_flops(case, 0, run)
     }
 
-    /// Likewise. Work that has `flops` is rated by them, and not by its bytes.
+    /// Times `run` in the same way. Unless `flops` is 0, its rate is in FLOP/s instead of bytes.
     pub fn measure_flops(
         &mut self,
         case: Case<'_>,

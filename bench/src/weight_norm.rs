@@ -1,4 +1,4 @@
-//! Weight norm: the peers' shapes, a sweep for cliffs, and a model of many small layers.
+//! Weight norm: the peers' shapes, a sweep for slow sizes, and a model of many small layers.
 
 use anyhow::Result;
 use fusedstep::weight_norm::{Axis, Backward, Forward, Layer, WeightNorm};
@@ -81,7 +81,7 @@ fn sweep_of<T: Float>(timer: &mut Timer<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Which bytes count.
+/// Which tensors' bytes count towards the bandwidth.
 #[derive(Clone, Copy, PartialEq)]
 enum Counted {
     /// Only the full-sized tensors, as for the peers.
@@ -90,7 +90,7 @@ enum Counted {
     Everything,
 }
 
-/// Room for the largest layer, of which each measurement uses the start.
+/// Buffers for the largest layer. Each measurement uses the start of them.
 struct Memory<T: Float>([Buffer<T>; 5]);
 
 impl<T: Float> Memory<T> {

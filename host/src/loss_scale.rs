@@ -47,7 +47,7 @@ impl LossScale {
         Self::dynamic().initial(scale).growth_factor(1.0).backoff_factor(1.0)
     }
 
-    /// Checks all but `initial`, and converts it for the kernel.
+    /// Checks every setting but `initial`, and converts them for the kernel.
     pub(crate) fn to_policy(self) -> Result<ScalePolicy> {
         let Self { growth_factor: growth, backoff_factor: backoff, .. } = self;
         let count = |name, count: u32| {
@@ -74,12 +74,12 @@ impl LossScale {
         })
     }
 
-    /// Checks it, and makes a scaler that has taken no steps.
+    /// Checks the settings, and makes a scaler that has taken no steps.
     pub(crate) fn to_scaler(self) -> Result<Scaler> {
         self.to_scaler_naming("initial")
     }
 
-    /// Like [`Self::to_scaler`], where the caller knows `initial` by another `name`.
+    /// Like [`Self::to_scaler`], but an error calls `initial` by this `name`.
     pub(crate) fn to_scaler_naming(self, name: &str) -> Result<Scaler> {
         let policy = self.to_policy()?;
         let scale = settings::positive(name, self.initial)? as f32;

@@ -22,7 +22,7 @@ const GRID: RGBColor = RGBColor(0xe4, 0xe7, 0xeb);
 const OUR_BAR: RGBColor = RGBColor(0x1f, 0x6f, 0xd0);
 const PEER_BAR: RGBColor = RGBColor(0xb4, 0xbc, 0xc6);
 
-/// Across, percent of copy. Down, bars.
+/// The x axis is the percentage of copy bandwidth, and the y axis counts bars.
 type Chart<'a, 'b> = ChartContext<'a, SVGBackend<'b>, Cartesian2d<RangedCoordf64, RangedCoordf64>>;
 
 /// One operation's bars, ours first, each with its percent of copy.
@@ -40,13 +40,13 @@ impl<'a> Group<'a> {
         Some(Self { ours: case.ours, bars })
     }
 
-    /// In bars, with the gap below it. Its label takes two.
+    /// The group's height in bars, with the gap below it. Its label needs at least two.
     fn height(&self) -> u32 {
         self.bars.len().max(2) as u32 + 1
     }
 }
 
-/// Charts each operation on `work`, or on its first if it has no such work.
+/// Charts each operation on the workload `work`, or else on the first that it was measured on.
 pub fn svg(comparisons: &[Comparison<'_>], work: &str) -> Result<String> {
     let groups: Vec<_> = comparisons
         .chunk_by(|a, b| a.ours.op == b.ours.op)

@@ -1,4 +1,4 @@
-//! Our time for one op and work, beside the peers' and the rule.
+//! Our time for one operation and workload, beside the peers' times and the speed target.
 
 use crate::rows::{Results, Row, US};
 use crate::rules::{Rule, Rules};
@@ -11,7 +11,7 @@ pub struct Comparison<'a> {
 }
 
 impl<'a> Comparison<'a> {
-    /// One for each case that we replayed from a graph, with each op's together.
+    /// A comparison for each of our rows that was timed in a graph, sorted by operation.
     pub fn all(results: &'a Results, rules: &Rules) -> Vec<Self> {
         let rows = &results.rows;
         let timed = rows.iter().filter(|row| row.peer == US && row.graph.is_some());

@@ -15,7 +15,7 @@ pub struct Row {
     pub work: String,
     pub op: String,
     pub peer: String,
-    /// The least that the work must move.
+    /// The fewest bytes that the operation must read and write.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]

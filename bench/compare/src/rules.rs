@@ -27,7 +27,7 @@ impl fmt::Display for Rule {
 struct Entry {
     op: String,
     rule: Rule,
-    /// Without any, it applies to every work.
+    /// The workloads that the rule applies to. An empty list means all of them.
     #[serde(default)]
     works: Vec<String>,
 }

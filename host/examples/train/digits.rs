@@ -8,7 +8,7 @@ pub const CLASSES: usize = 10;
 
 #[derive(Clone, Copy)]
 pub struct Digit {
-    /// From 0 to 1.
+    /// Each pixel's darkness, from 0 to 1.
     pub pixels: [f16; PIXELS],
     pub label: u8,
 }

@@ -46,7 +46,7 @@ fn main() -> Result<()> {
     train(&stream, &mut model, &training, EPOCHS)?;
 
     println!("Resuming from the checkpoint of epoch {CHECKPOINT_EPOCH}");
-    // From another seed, so that only the files can make it agree.
+    // This model starts from another seed, so the runs agree only if the checkpoint restores it all.
     let mut resumed = Model::new(&stream, 2)?;
     resumed.load(&stream, checkpoint.path())?;
     train(&stream, &mut resumed, &training, EPOCHS)?;

@@ -6,7 +6,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 pub struct Progress {
     bar: ProgressBar,
-    /// Of the current epoch.
+    /// Each step's loss in the current epoch.
     losses: Vec<f32>,
 }
 

@@ -45,7 +45,7 @@ impl DType {
         }
     }
 
-    /// How kernels know it, if it is a floating-point type.
+    /// The kernels' tag for this type, if it is a floating-point one.
     #[inline]
     pub(crate) const fn format(self) -> Option<Format> {
         match self {

@@ -1,4 +1,4 @@
-//! Seeded initial parameters. A seed's numbers are a promise: change nothing that would move them.
+//! Seeded initial parameters. A seed must give the same values in every release.
 //!
 //! They come from a named generator and IEEE arithmetic alone, since the platform's logarithm and
 //! other crates' distributions may change in the last bit or altogether.
@@ -25,7 +25,7 @@ pub fn draw<T: Float>(stream: &Stream, params: &mut Parameters<T>, seed: u64) ->
     Ok(())
 }
 
-/// Marsaglia's polar method: each point that falls inside the unit circle gives two.
+/// Marsaglia's polar method: each point that falls inside the unit circle gives two samples.
 fn standard_normals(seed: u64) -> impl Iterator<Item = f64> {
     let mut generator = Xoshiro256PlusPlus::seed_from_u64(seed);
     let mut coordinate = move || (generator.next_u64() >> 11) as f64 * f64::EPSILON - 1.0;

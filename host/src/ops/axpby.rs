@@ -10,7 +10,7 @@ use crate::{Plan, Result, Stream, TensorMut, TensorRef, ViewMut, settings};
 /// One pair of inputs of [`Axpby`] and their output.
 #[derive(Debug)]
 pub struct AxpbyTensors<'a> {
-    /// Without it the entry is left out.
+    /// If this is `None`, the operation leaves `out` unchanged.
     x: Option<TensorRef<'a>>,
     y: TensorRef<'a>,
     out: TensorMut<'a>,

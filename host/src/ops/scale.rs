@@ -12,7 +12,7 @@ use crate::{Plan, Result, Stream, TensorMut, TensorRef, ViewMut, settings};
 /// One input of [`Scale`] and its output.
 #[derive(Debug)]
 pub struct ScaleTensors<'a> {
-    /// `None` is left out.
+    /// The input and the output. If this is `None`, the operation skips this entry.
     pair: Option<(TensorRef<'a>, TensorMut<'a>)>,
 }
 

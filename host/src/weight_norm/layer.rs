@@ -4,7 +4,7 @@ use fusedstep_kernels::abi::Format;
 
 use crate::{DType, Error, Result};
 
-/// The most that one pass writes: 128 GiB, beside which no GPU also holds the inputs and gradients.
+/// The most that one pass may write: 128 GiB. No GPU holds that much and the inputs and gradients.
 /// A plan's tables grow with its layers, so a mistyped size must fail before they are made.
 const MAX_BYTES: u64 = 1 << 37;
 
@@ -72,7 +72,7 @@ impl Layer {
         Ok(layer)
     }
 
-    /// The bytes of `w` and the norms. It saturates.
+    /// The bytes of `w` and the norms. The arithmetic saturates instead of overflowing.
     pub(super) fn output_bytes(&self) -> u64 {
         let slice = self.outer.saturating_mul(self.inner).saturating_mul(self.dtype.size());
         slice.saturating_add(self.norm_dtype().size()).saturating_mul(self.slices) as u64

@@ -53,8 +53,8 @@ impl WeightNorm {
     /// Queues every layer's backward pass, with the norms of the last forward one.
     ///
     /// # Errors
-    /// [`Error::BackwardBeforeForward`], besides those for bad tensors. A captured forward pass
-    /// counts, so replay it before an eager backward one.
+    /// [`Error::BackwardBeforeForward`], besides those for bad tensors. A forward pass that was
+    /// only captured in a graph avoids that error, so replay it before an eager backward pass.
     pub fn backward<'t>(
         &mut self,
         stream: &Stream,

@@ -40,7 +40,7 @@ pub struct ScaleArgs {
     pub x: Column,
     pub out: Column,
     pub factor: Scalar,
-    /// If it has a norm, then `out` is `x`, and a factor of 1 skips the pass.
+    /// Clipping works in place: with a norm, `out` is `x`, and a factor of 1 skips the pass.
     pub clip: Clip,
     /// Write nothing if the norm in `clip` is not finite.
     pub skip_non_finite_norm: bool,

@@ -96,8 +96,8 @@ impl Scalar {
     }
 }
 
-/// An optional overflow or skip flag. Kernels only ever raise it, to 1, and no launch both reads
-/// and raises one.
+/// An optional overflow or skip flag. Kernels only ever raise it, which sets it to 1, and no launch
+/// both reads and raises the same flag.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(transparent)]
 pub struct Flag(pub Option<Ptr<i32>>);

@@ -13,7 +13,8 @@ pub struct ContributeArgs {
     pub weight: f32,
 }
 
-/// One rank's part in the decision on a step. Launched with one block.
+/// What one rank contributes to the decision to clip or skip a step: its squared gradient norm, and
+/// which gradients it has. Launched with one block.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 #[allow(missing_docs)]

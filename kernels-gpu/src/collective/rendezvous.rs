@@ -6,9 +6,9 @@ use crate::device::{counter, shared, thread};
 
 /// Some blocks [`arrive`](Self::arrive), and the last of them [`open`](Self::open)s a gate, at
 /// which later blocks [`wait`](Self::wait). Several rendezvous may share a gate, and must then all
-/// open it. The last call on each counter returns it to 0.
+/// open it. The last call on each counter returns it to 0, so the next launch needs no reset.
 ///
-/// Every thread of a block makes each call, and the launch has [`SHARED_BYTES`].
+/// Every thread of a block makes each call, and the launch has [`SHARED_BYTES`] of shared memory.
 #[derive(Clone, Copy)]
 pub struct Rendezvous {
     pub counter: Ptr<u32>,
@@ -19,7 +19,8 @@ pub struct Rendezvous {
 }
 
 impl Rendezvous {
-    /// Where thread 0 tells the others: in the reductions' area, which is idle between its barriers.
+    /// The word of shared memory in which thread 0 tells its block whether it arrived last. It is
+    /// part of the block reductions' area, which no reduction is using at the time.
     const ANSWER: u32 = SHARED_BYTES - 4;
 
     /// Publishes the block's writes. In the last block to arrive, it returns true, and all the
@@ -60,7 +61,7 @@ impl Rendezvous {
     ///
     /// # Safety
     /// As for [`Self::arrive`], and all blocks that arrive at any rendezvous of this gate have
-    /// lower numbers than this one. It then ends, so long as the GPU starts blocks in order.
+    /// lower indices than this one. The wait then ends, so long as the GPU starts blocks in order.
     #[inline(always)]
     pub unsafe fn wait(self) {
         // SAFETY: the caller's conditions. The gate wraps only after every waiter has passed.

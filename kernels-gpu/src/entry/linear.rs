@@ -7,10 +7,10 @@ use crate::device::thread;
 use crate::rules::Real;
 use crate::rules::norm::NormKind::L2;
 
-/// `out = x·factor` over this block's span, showing each `x` to `observe`.
+/// `out = x·factor` over this block's span, calling `observe` with each `x`.
 ///
 /// # Safety
-/// The contract holds for `args`.
+/// The [launch contract](crate::abi) holds for `args`.
 #[inline(always)]
 unsafe fn scale_span<R: Real>(args: &ScaleArgs, factor: R, mut observe: impl FnMut(R)) {
     // SAFETY: the contract gives this block its span, in columns that cover it.

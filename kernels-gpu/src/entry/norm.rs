@@ -8,7 +8,7 @@ use crate::collective::reduce;
 use crate::device::{WARP_SIZE, thread, warp};
 use crate::rules::norm::NormKind::{self, L2, Max};
 
-/// Loads of partial results that a thread starts at once.
+/// How many partial results a thread loads before it uses any, to hide the loads' latency.
 const IN_FLIGHT: usize = 8;
 
 /// Finds each chunk's sum of squares, and with `MAXIMA` its largest magnitude.
@@ -74,10 +74,10 @@ pub unsafe fn finish_in_block(kind: NormKind, partials: Ptr<f32>, range: Range<u
     kind.finish(unsafe { merge_in_block(kind, partials, range) })
 }
 
-/// Like [`finish_in_block`], but gives a partial result.
+/// Like [`finish_in_block`], but without an L2 norm's square root, so that more can be added.
 ///
 /// # Safety
-/// As for that.
+/// As for [`finish_in_block`].
 #[inline(always)]
 pub unsafe fn merge_in_block(kind: NormKind, partials: Ptr<f32>, range: Range<u32>) -> f32 {
     let (threads, merge) = (WIDE_BLOCK.threads, |a, b| kind.merge(a, b));

@@ -14,7 +14,7 @@ use super::Real;
 pub struct Factors<R> {
     /// `g/n`.
     pub scale: R,
-    /// `s/n²`, going backward.
+    /// `s/n²`, in the backward pass.
     pub projection: R,
 }
 
@@ -28,7 +28,7 @@ impl<const BACKWARD: bool> Pass<BACKWARD> {
         v.mul_add(if BACKWARD { dw } else { v }, sum)
     }
 
-    /// From the finished sum: the factors, and the slice's own result, `n` or `dg`.
+    /// Turns a slice's finished sum into its factors and its one scalar output, `n` or `dg`.
     #[inline(always)]
     pub fn settle<R: Real>(sum: R, gain: R, saved_norm: R, epsilon: R) -> (Factors<R>, R) {
         if BACKWARD {

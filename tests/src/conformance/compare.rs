@@ -34,7 +34,8 @@ pub fn compare(ours: &[f64], expected: &Recorded, tolerance: Option<f64>) -> Res
     )
 }
 
-/// By `hypot`, since a sum of squares that overflowed would let anything pass.
+/// The root mean square of the finite values. It uses `hypot`, because a sum of squares that
+/// overflowed would make the tolerance infinite.
 fn finite_rms(values: &[f64]) -> f64 {
     let finite = || values.iter().filter(|value| value.is_finite());
     let root_count = (finite().count() as f64).sqrt();

@@ -73,7 +73,7 @@ pub fn l2norm(case: &Case, stream: &Stream, tensors: &mut Tensors) -> Result<()>
     Ok(norm.run(stream, &mut case.plan(stream)?, list)?)
 }
 
-/// They start negative, which no norm is, so one that is never written fails.
+/// The outputs start at −1, which no norm can be, so one that is never written fails the case.
 fn add_norm_outputs(case: &Case, stream: &Stream, tensors: &mut Tensors) -> Result<()> {
     tensors.insert(stream, "total", DType::F32, &[-1.0])?;
     tensors.insert(stream, "per_tensor", DType::F32, &vec![-1.0; case.lengths()?.len()])

@@ -192,7 +192,7 @@ fn run<A: Algorithm>(
     let step = match flag_use {
         FlagUse::Skip => step.skip_if(flag.typed()?),
         FlagUse::Ignore => step,
-        // Ours would skip, and a flag that is already raised needs no raising.
+        // `skip_or_raise` would skip where the reference does not, and the flag is already raised.
         FlagUse::Raise if raised => step,
         FlagUse::Raise | FlagUse::SkipOrRaise => step.skip_or_raise(flag.typed_mut()?),
     };

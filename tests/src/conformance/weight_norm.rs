@@ -11,7 +11,7 @@ pub fn weight_norm(case: &Case, stream: &Stream, tensors: &mut Tensors) -> Resul
     let shape = tensors.shape("v")?;
     let layer = Layer::new(shape, axis(case.arg("dim")?, shape.len())?, tensors.dtype("v")?)?;
     let mut norm = WeightNorm::builder(stream).layer(&case.name, layer).build()?;
-    // They start as NaN, so an element that is never written fails.
+    // The outputs start as NaN, so an element that is never written fails.
     for (role, len) in [("w", layer.elements()), ("dv", layer.elements()), ("dg", layer.slices())] {
         tensors.insert(stream, role, layer.dtype(), &vec![f64::NAN; len])?;
     }

@@ -6,11 +6,11 @@ use std::fmt::Write;
 use anyhow::{Context, Result, ensure};
 use fusedstep_kernels::kernel::{Entry, Target};
 
-/// The compiler's own header says sm_80, and it passes `asm!` through unread, so one build serves
-/// both targets.
+/// A module's header, in place of the compiler's, which always says sm_80. The compiler passes
+/// `asm!` through unread, so one build serves both targets.
 fn header(target: Target) -> String {
-    // Drivers read 7.4, which has cache hints, from CUDA 11.4 on, and 8.0 from 12.0 on. Hopper's
-    // swizzle repeats every 1,024 bytes of address.
+    // PTX 7.4, which has cache hints, needs a driver for CUDA 11.4, and PTX 8.0 one for CUDA 12.0.
+    // Hopper's swizzle pattern repeats every 1,024 bytes, so its shared memory is aligned to that.
     let (version, architecture, alignment) = match target {
         Target::Portable => ("7.4", "sm_80", 16),
         Target::Hopper => ("8.0", "sm_90a", 1024),
@@ -39,7 +39,7 @@ fn kernel(assembly: &str, entry: &Entry) -> Result<String> {
 
     let parameters = match entry.bounds.target {
         Target::Portable => parameters.to_owned(),
-        // For the tensor maps at its start.
+        // The argument starts with TMA's tensor maps, which need 64-byte alignment.
         Target::Hopper => parameters.replace(".align 8 ", ".align 64 "),
     };
     let mut text = format!("\n{opening}{parameters})\n");
@@ -85,7 +85,7 @@ fn check_upper_halves(body: &str) -> Result<()> {
     Ok(())
 }
 
-/// They are a tenth of the text.
+/// Removes the whitespace that PTX does not need, which is a tenth of the text.
 fn without_spare_blanks(code: &str) -> String {
     code.split_whitespace().collect::<Vec<_>>().join(" ").replace(", ", ",")
 }

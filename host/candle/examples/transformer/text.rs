@@ -20,7 +20,7 @@ pub struct Batch {
 }
 
 pub struct Text {
-    /// Each byte's rank among those that occur.
+    /// The text as tokens. A byte's token is its position among the distinct bytes that occur.
     tokens: Vec<u32>,
     held_out_start: usize,
     context: usize,

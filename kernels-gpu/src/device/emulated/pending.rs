@@ -1,5 +1,6 @@
-//! Work that a thread has started and not yet waited for. The emulator does it only at the wait, so
-//! a missing wait or an early overwrite shows in the result.
+//! Asynchronous work, such as a `cp.async` or a `wgmma`, that a thread has started and not yet
+//! waited for. The emulator does it only at the wait, so a missing wait or an early overwrite shows
+//! in the result.
 
 use core::cell::RefCell;
 use std::collections::VecDeque;
@@ -7,7 +8,7 @@ use std::vec::Vec;
 
 use super::scheduler;
 
-/// For each thread of the block, its work in order. `None` ends a group.
+/// For each thread of the block, its work in order. `None` ends a commit group.
 pub(super) struct Pending<Work>(RefCell<Vec<VecDeque<Option<Work>>>>);
 
 impl<Work> Pending<Work> {

@@ -6,7 +6,7 @@ use super::shared;
 
 /// Starts filling the 16 bytes at `offset` with the first `bytes` at `address`, and then zeros.
 ///
-/// It takes no cache hint, from which ptxas 13.0 can make an illegal instruction.
+/// It has no cache hint, because ptxas 13.0 can compile one into an illegal instruction.
 ///
 /// # Safety
 /// Both places are aligned to 16, and the `bytes`, at most 16, are live and not being written.
@@ -24,10 +24,10 @@ pub unsafe fn start(offset: u32, address: u64, bytes: u32) {
     }
 }
 
-/// Makes a group, perhaps empty, of this thread's copies since the last.
+/// Commits this thread's copies since the last commit as one group, which may be empty.
 #[inline(always)]
 pub fn commit() {
-    // SAFETY: only counts.
+    // SAFETY: a commit accesses no memory.
     unsafe { asm!("cp.async.commit_group;", options(nostack)) };
 }
 

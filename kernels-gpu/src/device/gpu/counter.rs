@@ -1,11 +1,11 @@
-//! Counters that the blocks of a launch share. Each counts up to `last`, and then wraps to 0.
+//! Atomic counters that the blocks of a launch share. Each counts up to `last`, then wraps to 0.
 //!
-//! For every function here, the counter must be live and aligned, and only they may touch it.
+//! For every function here, the counter must be live and aligned, and nothing else may access it.
 
 use core::arch::asm;
 
-/// Counts, and returns the old value. It publishes the block's writes from before its last
-/// barrier, and sees what earlier calls published.
+/// Adds 1 with acquire-release ordering, and returns the old value. So it publishes the block's
+/// writes from before its last barrier, and sees what earlier calls published.
 #[inline(always)]
 pub unsafe fn advance_in_order(address: u64, last: u32) -> u32 {
     let old;
@@ -20,7 +20,7 @@ pub unsafe fn advance_in_order(address: u64, last: u32) -> u32 {
     old
 }
 
-/// Counts, in no order with other accesses.
+/// Adds 1 with relaxed ordering.
 #[inline(always)]
 pub unsafe fn advance(address: u64, last: u32) {
     // SAFETY: the module's conditions.

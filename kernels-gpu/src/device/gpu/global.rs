@@ -13,7 +13,7 @@ use crate::device::Reuse;
 /// Reads 2, 4, 8 or 16 `bytes` into the first words of the result.
 ///
 /// # Safety
-/// The bytes are live, aligned to their number, and no other thread is writing them.
+/// The bytes are live, aligned to their size, and no other thread is writing them.
 #[inline(always)]
 pub unsafe fn load(address: u64, bytes: usize, reuse: Reuse) -> [u32; 4] {
     let [mut a, mut b, mut c, mut d] = [0; 4];
@@ -58,7 +58,7 @@ pub unsafe fn load(address: u64, bytes: usize, reuse: Reuse) -> [u32; 4] {
 /// Writes the first 2, 4, 8 or 16 `bytes` of `words`.
 ///
 /// # Safety
-/// The bytes are live, aligned to their number, and no other thread is using them.
+/// The bytes are live, aligned to their size, and no other thread is using them.
 #[inline(always)]
 pub unsafe fn store(address: u64, bytes: usize, words: [u32; 4]) {
     let [a, b, c, d] = words;
@@ -119,7 +119,7 @@ pub fn prefetch(address: u64) {
     unsafe { asm!("prefetch.global.L2 [{}];", in(reg64) address, options(nostack, readonly)) };
 }
 
-/// Writes a word that the host may be reading, atomically but in no order.
+/// Writes a word that the host may be reading, with a relaxed atomic store.
 ///
 /// # Safety
 /// The word is live and aligned, and the host only accesses it atomically.
