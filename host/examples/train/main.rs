@@ -46,7 +46,7 @@ fn main() -> Result<()> {
     train(&stream, &mut model, &training, EPOCHS)?;
 
     println!("Resuming from the checkpoint of epoch {CHECKPOINT_EPOCH}");
-    // This model starts from another seed, so the runs agree only if the checkpoint restores it all.
+    // This model has another seed, so the runs agree only if the checkpoint restores everything.
     let mut resumed = Model::new(&stream, 2)?;
     resumed.load(&stream, checkpoint.path())?;
     train(&stream, &mut resumed, &training, EPOCHS)?;

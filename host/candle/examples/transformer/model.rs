@@ -100,7 +100,7 @@ impl Model {
     /// The mean cross-entropy, in nats for each character.
     pub fn loss(&self, batch: &Batch) -> Result<Tensor> {
         let (windows, context) = batch.inputs.dims2()?;
-        // A GEMM with one-hot rows, because candle's gradient of a lookup is a serial loop on a GPU.
+        // A GEMM with one-hot rows: candle's gradient of a lookup is a long serial loop on a GPU.
         let x = linear(&self.one_hot.index_select(&batch.inputs.flatten_all()?, 0)?, &self.tokens)?;
         let positions = self.positions.to_dtype(DType::F32)?;
         let mut x = x.reshape((windows, context, ()))?.broadcast_add(&positions)?.flatten_to(1)?;
