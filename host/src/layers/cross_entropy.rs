@@ -4,6 +4,7 @@ use fusedstep_kernels::abi::{self, CountLabelsArgs, Format, Labels, Ptr, WIDE_LO
 use fusedstep_kernels::list;
 use fusedstep_kernels::rules::cross_entropy::LossSettings;
 
+use super::optional::optional_tensors;
 use crate::check::{self, Checker, Types};
 use crate::loss::{self, LossKernel, LossRows, NO_LABEL};
 use crate::ops::Scalar;
@@ -115,10 +116,9 @@ impl<'a> CrossEntropyTensors<'a> {
         Self::new(logits.0, labels, loss, scratch).grad(logits)
     }
 
-    /// Receives the loss's gradient. It has the type and length of the logits.
-    #[must_use]
-    pub fn grad(self, grad: impl Into<MaybeTensorMut<'a>>) -> Self {
-        Self { grad: grad.into().0, ..self }
+    optional_tensors! {
+        /// Receives the loss's gradient. It has the type and length of the logits.
+        grad: MaybeTensorMut<'a>,
     }
 
     /// Receives each row's own loss.

@@ -4,6 +4,7 @@ use fusedstep_kernels::abi::{Activate, ActivationGrad, Format, Identity, MAX_EXT
 
 use super::element_wise::at_most;
 use super::matrices::{SPLIT_LIMITS, checked_extent, packed};
+use super::optional::optional_tensors;
 use crate::check::{self, Checker, Types};
 use crate::dense::{DenseKernels, Splits};
 use crate::gemm::{Cursor, Gemm};
@@ -38,10 +39,9 @@ impl<'a> DenseForward<'a> {
         }
     }
 
-    /// One element for each output.
-    #[must_use]
-    pub fn bias(self, bias: impl Into<MaybeTensor<'a>>) -> Self {
-        Self { bias: bias.into().0, ..self }
+    optional_tensors! {
+        /// One element for each output.
+        bias: MaybeTensor<'a>,
     }
 }
 
@@ -70,22 +70,13 @@ impl<'a> DenseBackward<'a> {
         Self { x, weight, dy, scratch, dx: None, dweight: None, dbias: None }
     }
 
-    /// Receives the gradient of `x`.
-    #[must_use]
-    pub fn dx(self, dx: impl Into<MaybeTensorMut<'a>>) -> Self {
-        Self { dx: dx.into().0, ..self }
-    }
-
-    /// Receives the gradient of the weight.
-    #[must_use]
-    pub fn dweight(self, dweight: impl Into<MaybeTensorMut<'a>>) -> Self {
-        Self { dweight: dweight.into().0, ..self }
-    }
-
-    /// Receives the gradient of the bias.
-    #[must_use]
-    pub fn dbias(self, dbias: impl Into<MaybeTensorMut<'a>>) -> Self {
-        Self { dbias: dbias.into().0, ..self }
+    optional_tensors! {
+        /// Receives the gradient of `x`.
+        dx: MaybeTensorMut<'a>,
+        /// Receives the gradient of the weight.
+        dweight: MaybeTensorMut<'a>,
+        /// Receives the gradient of the bias.
+        dbias: MaybeTensorMut<'a>,
     }
 }
 
@@ -114,6 +105,8 @@ impl<'a> DenseBackward<'a> {
 /// # Ok::<(), fusedstep::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use = "an operation does nothing until it is run"]
+#[doc(alias = "Linear")]
 pub struct Dense {
     inputs: usize,
     outputs: usize,

@@ -5,6 +5,7 @@ use fusedstep_kernels::list::{gated_bf16, gated_f16, gated_f32};
 use fusedstep_kernels::rules::gated::Gate;
 
 use super::element_wise::launch_over;
+use super::optional::optional_tensors;
 use crate::check::{Checker, Types};
 use crate::{MaybeTensorMut, Result, Stream, TensorMut, TensorRef};
 
@@ -49,16 +50,11 @@ impl<'a> GatedBackward<'a> {
         Self { gate: gate.into(), up: up.into(), dy: dy.into(), dgate: None, dup: None }
     }
 
-    /// Receives the gradient of `gate`.
-    #[must_use]
-    pub fn dgate(self, dgate: impl Into<MaybeTensorMut<'a>>) -> Self {
-        Self { dgate: dgate.into().0, ..self }
-    }
-
-    /// Receives the gradient of `up`.
-    #[must_use]
-    pub fn dup(self, dup: impl Into<MaybeTensorMut<'a>>) -> Self {
-        Self { dup: dup.into().0, ..self }
+    optional_tensors! {
+        /// Receives the gradient of `gate`.
+        dgate: MaybeTensorMut<'a>,
+        /// Receives the gradient of `up`.
+        dup: MaybeTensorMut<'a>,
     }
 }
 
@@ -87,6 +83,7 @@ impl<'a> GatedBackward<'a> {
 /// # Ok::<(), fusedstep::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use = "an operation does nothing until it is run"]
 pub struct Gated(Gate);
 
 impl Gated {

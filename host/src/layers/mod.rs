@@ -15,6 +15,7 @@ mod gated;
 mod linear_cross_entropy;
 mod matrices;
 mod normalization;
+mod optional;
 mod rotary;
 mod softmax;
 

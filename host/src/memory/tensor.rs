@@ -91,6 +91,12 @@ impl TensorMut<'_> {
     pub fn with_layout(self, shape: &[usize], strides: &[usize]) -> Self {
         Self(self.0.with_layout(shape, strides))
     }
+
+    /// See [`TensorRef::with_shape`].
+    #[must_use]
+    pub fn with_shape(self, shape: &[usize]) -> Self {
+        Self(self.0.with_shape(shape))
+    }
 }
 
 impl<'a, T: Float> From<View<'a, T>> for TensorRef<'a> {

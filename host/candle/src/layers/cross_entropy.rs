@@ -27,22 +27,24 @@ use crate::bridge::Bridge;
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CrossEntropy {
+    /// `None` for all of a row's logits.
+    classes: Option<usize>,
     ignored_label: Option<i32>,
     label_smoothing: f64,
     z_loss: f64,
     soft_cap: Option<f64>,
-    /// `None` for the number of labels that are not ignored.
-    divisor: Option<f64>,
+    reduction: Reduction,
 }
 
 impl Default for CrossEntropy {
     fn default() -> Self {
         Self {
+            classes: None,
             ignored_label: Some(-100),
             label_smoothing: 0.0,
             z_loss: 0.0,
             soft_cap: None,
-            divisor: None,
+            reduction: Reduction::Mean,
         }
     }
 }
@@ -51,6 +53,13 @@ impl CrossEntropy {
     /// With PyTorch's defaults.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// For a padded vocabulary: only this many of each row's logits count, or of the rows of
+    /// [`linear_loss`](Self::linear_loss)'s weight. The rest are not read, and their gradient is 0.
+    #[must_use]
+    pub fn classes(self, classes: usize) -> Self {
+        Self { classes: Some(classes), ..self }
     }
 
     /// The label of rows that do not count, or `None`. A `u32` label is compared as an `i32`, so −1
@@ -78,20 +87,20 @@ impl CrossEntropy {
         Self { soft_cap: cap.into(), ..self }
     }
 
-    /// Divides the sum of the rows' losses by this, instead of taking their mean. 1 gives the sum. To
-    /// accumulate gradients, give each micro-batch the count of labels in all of them.
+    /// How the rows' losses become one: by default, their mean.
     #[must_use]
-    pub fn divided_by(self, divisor: f64) -> Self {
-        Self { divisor: Some(divisor), ..self }
+    pub fn reduction(self, reduction: Reduction) -> Self {
+        Self { reduction, ..self }
     }
 
     /// The loss of `logits`, whose last axis is the classes. `labels` has its other axes.
     pub fn loss(&self, logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
         let (arguments, logits) = Arguments::new("cross_entropy", "logits", logits)?;
-        let (leading, classes) = arguments.rows("logits", &logits)?;
-        let (layer, labels) = self.checked(&arguments, labels, leading, classes)?;
+        let (leading, width) = arguments.rows("logits", &logits)?;
+        let (layer, labels) = self.checked(&arguments, labels, leading, width)?;
         let Some(bridge) = bridge_to(logits.device())? else {
-            return self.composed(&logits.reshape((labels.values.len(), classes))?, &labels.values);
+            let logits = logits.reshape((labels.values.len(), width))?;
+            return self.composed(&self.without_padding(&logits, 1)?, &labels.values);
         };
 
         let (inputs, labels) = (vec![Some(logits.clone())], labels.tensor);
@@ -116,15 +125,18 @@ impl CrossEntropy {
         Ok(attach(inputs, loss, move |bridge, _, dloss| Ok(vec![run(bridge, Some(dloss))?.1]))?)
     }
 
-    /// Checks the settings, and that `labels` has this shape.
+    /// Checks the settings for rows of `width` logits, and that `labels` has this shape.
     pub(super) fn checked(
         &self,
         arguments: &Arguments,
         labels: &Tensor,
         shape: &[usize],
-        classes: usize,
+        width: usize,
     ) -> Result<(layers::CrossEntropy, Ids)> {
-        let Self { ignored_label, label_smoothing: smoothing, z_loss, soft_cap, divisor } = *self;
+        let Self { ignored_label, label_smoothing: smoothing, z_loss, soft_cap, .. } = *self;
+        let classes = self.classes.unwrap_or(width);
+        let expected = "a number from 1 to the number of logits in a row";
+        require("classes", classes, (1..=width).contains(&classes), expected)?;
         require(
             "label_smoothing",
             smoothing,
@@ -134,14 +146,33 @@ impl CrossEntropy {
         let is_weight = z_loss >= 0.0 && (z_loss as f32).is_finite();
         require("z_loss", z_loss, is_weight, "a finite number, 0 or more")?;
         require_positive("soft_cap", soft_cap.unwrap_or(1.0))?;
-        require_positive("divided_by", divisor.unwrap_or(1.0))?;
+        require_positive("reduction", self.divisor(1)?)?;
         let layer = layers::CrossEntropy::new(classes)
+            .row_stride(width)
             .ignored_label(ignored_label)
             .label_smoothing(smoothing)
             .z_loss(z_loss)
             .soft_cap(soft_cap)
-            .reduction(divisor.map_or(Reduction::Mean, Reduction::DividedBy));
+            .reduction(self.reduction);
         Ok((layer, Ids::new(arguments, ("labels", labels), shape, (classes, ignored_label))?))
+    }
+
+    /// What the sum of the losses is divided by, if `count` rows are not ignored.
+    fn divisor(&self, count: usize) -> Result<f64> {
+        Ok(match self.reduction {
+            Reduction::Mean => count as f64,
+            Reduction::Sum => 1.0,
+            Reduction::DividedBy(divisor) => divisor,
+            other => {
+                candle_core::bail!("`reduction` is {other:?}; upgrade fusedstep-candle to use it")
+            }
+        })
+    }
+
+    /// The part of `tensor` that belongs to classes, which lie along `axis`.
+    pub(super) fn without_padding(&self, tensor: &Tensor, axis: usize) -> Result<Tensor> {
+        let Some(classes) = self.classes else { return Ok(tensor.clone()) };
+        tensor.narrow(axis, 0, classes)?.contiguous()
     }
 
     /// From candle's operations, for a matrix of logits.
@@ -174,7 +205,7 @@ impl CrossEntropy {
                 losses = (losses + term * weight)?;
             }
         }
-        losses.sum_all()? / self.divisor.unwrap_or(count as f64)
+        losses.sum_all()? / self.divisor(count)?
     }
 }
 

@@ -4,7 +4,7 @@ use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 use fusedstep::layers::{self, EmbeddingBackward, EmbeddingForward};
 
-use super::arguments::Arguments;
+use super::arguments::{Arguments, require};
 use super::autograd::{attach, gradient_for};
 use super::ids::Ids;
 use super::kernels::{bridge_to, lend, scratch};
@@ -13,29 +13,37 @@ use super::kernels::{bridge_to, lend, scratch};
 #[derive(Clone, Debug)]
 pub struct Embedding {
     table: Tensor,
+    hidden_size: usize,
 }
 
 impl Embedding {
-    /// With a table that has a row for each id.
-    pub fn new(table: Tensor) -> Self {
-        Self { table }
+    /// With a table that has a row of `hidden_size` elements for each id.
+    pub fn new(table: Tensor, hidden_size: usize) -> Self {
+        Self { table, hidden_size }
     }
 
     /// The table, as for an output layer that is tied to it.
     pub fn embeddings(&self) -> &Tensor {
         &self.table
     }
+
+    /// The elements in a row.
+    pub fn hidden_size(&self) -> usize {
+        self.hidden_size
+    }
 }
 
 impl Module for Embedding {
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+        let fits = self.table.dims().last() == Some(&self.hidden_size);
+        require("hidden_size", self.hidden_size, fits, "the width of the embedding's table")?;
         look_up(&self.table, ids)
     }
 }
 
 /// Loads or makes `weight`, as [`candle_nn::embedding()`] does.
 pub fn embedding(rows: usize, width: usize, vb: VarBuilder) -> Result<Embedding> {
-    Ok(Embedding::new(candle_nn::embedding(rows, width, vb)?.embeddings().clone()))
+    Ok(Embedding::new(candle_nn::embedding(rows, width, vb)?.embeddings().clone(), width))
 }
 
 /// The rows of `table` that `ids` name. The result has the shape of `ids`, and then a row's width.

@@ -4,7 +4,7 @@ use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::Activation;
 use fusedstep::layers::{Gated, GatedBackward, GatedForward};
 
-use super::arguments::Arguments;
+use super::arguments::{Arguments, require};
 use super::autograd::{attach, gradient_for};
 use super::kernels::{bridge_to, lend};
 
@@ -14,6 +14,8 @@ use super::kernels::{bridge_to, lend};
 pub fn gated(gate: &Tensor, up: &Tensor, activation: Activation) -> Result<Tensor> {
     let (arguments, gate) = Arguments::new("gated", "gate", gate)?;
     let up = arguments.alike("up", up, gate.dims())?;
+    let expected = "`Silu`, since `Swiglu` splits its input and applies a gate of its own";
+    require("activation", "Swiglu", activation != Activation::Swiglu, expected)?;
     let layer = match activation {
         Activation::Silu | Activation::Swish => Some(Gated::silu()),
         Activation::Gelu => Some(Gated::gelu()),

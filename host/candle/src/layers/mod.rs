@@ -40,11 +40,15 @@ mod weight_norm;
 pub use cross_entropy::CrossEntropy;
 pub use embedding::{Embedding, embedding};
 #[doc(no_inline)]
+pub use fusedstep::layers::Reduction;
+#[doc(no_inline)]
 pub use fusedstep::mlp::Activation as MlpActivation;
 pub use kernels::with_emulator;
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use mlp::{Mlp, mlp};
-pub use norm_modules::{LayerNorm, RmsNorm, gemma_rms_norm, layer_norm, rms_norm};
+pub use norm_modules::{
+    LayerNorm, RmsNorm, gemma_rms_norm, layer_norm, layer_norm_no_bias, rms_norm,
+};
 pub use rotary::Rotary;
 pub use softmax::Softmax;
 pub use weight_norm::{WeightNorm, weight_norm};

@@ -20,15 +20,9 @@ impl LayerNorm {
         Self(Norm::new(true, Some(&weight), None, eps))
     }
 
-    /// The norm of `x + residual`, and that sum, from one kernel in each direction.
-    pub fn forward_with_residual(&self, x: &Tensor, residual: &Tensor) -> Result<(Tensor, Tensor)> {
-        Ok(self.0.forward_with_residual(x, residual)?)
-    }
-}
-
-impl Module for LayerNorm {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        Ok(self.0.forward(x)?)
+    /// The bias, if there is one.
+    pub fn bias(&self) -> Option<&Tensor> {
+        self.0.bias.as_ref()
     }
 }
 
@@ -41,24 +35,48 @@ impl RmsNorm {
     pub fn new(weight: Tensor, eps: f64) -> Self {
         Self(Norm::new(false, Some(&weight), None, eps))
     }
-
-    /// Multiplies by `offset + weight`, a sum that is formed in `f32`. Gemma's offset is 1.
-    #[must_use]
-    pub fn offset(self, offset: f64) -> Self {
-        Self(Norm { offset, ..self.0 })
-    }
-
-    /// The norm of `x + residual`, and that sum, from one kernel in each direction.
-    pub fn forward_with_residual(&self, x: &Tensor, residual: &Tensor) -> Result<(Tensor, Tensor)> {
-        Ok(self.0.forward_with_residual(x, residual)?)
-    }
 }
 
-impl Module for RmsNorm {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        Ok(self.0.forward(x)?)
-    }
+/// What the two modules share.
+macro_rules! norm_module {
+    ($name:ident) => {
+        impl $name {
+            /// Multiplies by `offset + weight`, a sum that is formed in `f32`. Gemma's offset is 1.
+            #[must_use]
+            pub fn weight_offset(self, offset: f64) -> Self {
+                Self(Norm { offset, ..self.0 })
+            }
+
+            /// The weight, without any offset.
+            pub fn weight(&self) -> &Tensor {
+                self.0.weight.as_ref().expect("every constructor takes a weight")
+            }
+
+            /// ε.
+            pub fn eps(&self) -> f64 {
+                self.0.eps
+            }
+
+            /// The norm of `x + residual`, and that sum, from one kernel in each direction.
+            pub fn forward_with_residual(
+                &self,
+                x: &Tensor,
+                residual: &Tensor,
+            ) -> Result<(Tensor, Tensor)> {
+                Ok(self.0.forward_with_residual(x, residual)?)
+            }
+        }
+
+        impl Module for $name {
+            fn forward(&self, x: &Tensor) -> Result<Tensor> {
+                Ok(self.0.forward(x)?)
+            }
+        }
+    };
 }
+
+norm_module!(LayerNorm);
+norm_module!(RmsNorm);
 
 /// Loads or makes `weight` and `bias`, as [`candle_nn::layer_norm()`] does. `config` may be just ε.
 pub fn layer_norm(
@@ -75,6 +93,11 @@ pub fn layer_norm(
     )))
 }
 
+/// Like [`layer_norm()`], with only `weight`.
+pub fn layer_norm_no_bias(width: usize, eps: f64, vb: VarBuilder) -> Result<LayerNorm> {
+    layer_norm(width, LayerNormConfig { eps, remove_mean: true, affine: false }, vb)
+}
+
 /// Loads or makes `weight`, as [`candle_nn::rms_norm()`] does.
 pub fn rms_norm(width: usize, eps: f64, vb: VarBuilder) -> Result<RmsNorm> {
     Ok(RmsNorm::new(candle_nn::rms_norm(width, eps, vb)?.weight().clone(), eps))
@@ -82,5 +105,5 @@ pub fn rms_norm(width: usize, eps: f64, vb: VarBuilder) -> Result<RmsNorm> {
 
 /// Gemma's RMS norm, which multiplies by `1 + weight`. A new `weight` is zeros.
 pub fn gemma_rms_norm(width: usize, eps: f64, vb: VarBuilder) -> Result<RmsNorm> {
-    Ok(RmsNorm::new(vb.get_with_hints(width, "weight", Init::Const(0.0))?, eps).offset(1.0))
+    Ok(RmsNorm::new(vb.get_with_hints(width, "weight", Init::Const(0.0))?, eps).weight_offset(1.0))
 }

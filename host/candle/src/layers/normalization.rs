@@ -72,7 +72,7 @@ impl Norm {
         if self.eps != 0.0 {
             require_positive("eps", self.eps)?;
         }
-        require("offset", self.offset, (self.offset as f32).is_finite(), "a finite number")?;
+        require("weight_offset", self.offset, (self.offset as f32).is_finite(), "a finite number")?;
         let layer = if self.removes_mean { "layer_norm" } else { "rms_norm" };
         let (arguments, x) = Arguments::new(layer, "x", x)?;
         let (_, width) = arguments.rows("x", &x)?;

@@ -26,6 +26,7 @@ impl CrossEntropy {
         let linear = Linear::new(weight.clone(), None).checked(&arguments, "", width)?;
         let (loss, labels) = self.checked(&arguments, labels, leading, weight.dim(0)?)?;
         let Some(bridge) = bridge_to(x.device())? else {
+            let linear = Linear::new(self.without_padding(linear.weight(), 0)?, None);
             return self.composed(&linear.composed(&x)?, &labels.values);
         };
 

@@ -21,10 +21,12 @@ pub struct Rotary {
 
 impl Rotary {
     /// For up to `positions` positions, at which pair `i` turns by `position·base^(−2i/head_width)`.
-    pub fn new(head_width: usize, positions: usize, base: f64, device: &Device) -> Result<Self> {
+    pub fn new(positions: usize, head_width: usize, base: f64, device: &Device) -> Result<Self> {
         let is_even = head_width != 0 && head_width.is_multiple_of(2);
         require("head_width", head_width, is_even, "a positive, even number")?;
         require_positive("base", base)?;
+        let fits = positions.max(1).saturating_mul(head_width) <= 1 << 31;
+        require("positions", positions, fits, "at most 2^31 divided by `head_width`")?;
         // In `f64`, because an `f32` angle at position 100,000 is off by a hundredth of a radian.
         let rates = (0..head_width / 2).map(|i| base.powf(-2.0 * i as f64 / head_width as f64));
         let angles = Tensor::arange(0.0, positions as f64, &Device::Cpu)?.unsqueeze(1)?;

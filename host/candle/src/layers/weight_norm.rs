@@ -59,7 +59,8 @@ impl WeightNorm {
 /// are the names in PyTorch's two schemes. `dim` is the axis that has a gain for each index, usually
 /// 0; `None` is one gain in all.
 ///
-/// New variables take the first names, with a Kaiming-normal `v` and gains of 1.
+/// New variables take the first names, with a Kaiming-normal `v` and gains of 1. On a GPU, this waits
+/// while the tables for the shape are made, so that no forward pass has to.
 pub fn weight_norm(
     shape: impl Into<Shape>,
     dim: Option<usize>,
@@ -72,13 +73,17 @@ pub fn weight_norm(
     let [g, v] =
         if vb.contains_tensor(PARAMETRIZED[0]) { PARAMETRIZED } else { ["weight_g", "weight_v"] };
     let v = vb.get_with_hints(shape, v, candle_nn::init::DEFAULT_KAIMING_NORMAL)?;
+    if let Some(bridge) = bridge_to(v.device())? {
+        plan_for(&bridge, &v, dim)?;
+    }
     Ok(WeightNorm::new(v, vb.get_with_hints(gain_shape, g, Init::Const(1.0))?, dim))
 }
 
 /// `v·g/‖v‖`, with a norm for each index on axis `dim`, or one in all. As in PyTorch, `g` has the rank
 /// of `v` with 1 on the other axes, or is a scalar. A slice of zeros gives NaN.
 ///
-/// On a GPU, the first call for each shape waits while its tables are made.
+/// On a GPU, the first call for each shape waits while its tables are made, unless
+/// [`weight_norm`](super::weight_norm()) has loaded a weight of that shape.
 pub fn normalise(v: &Tensor, g: &Tensor, dim: Option<usize>) -> Result<Tensor> {
     let (arguments, v) = Arguments::new("weight_norm", "v", v)?;
     let g = arguments.alike("g", g, &gain_shape(v.dims(), dim)?)?;

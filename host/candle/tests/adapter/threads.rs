@@ -72,3 +72,21 @@ fn sharded_ranks_start_from_the_first_and_average_their_gradients() -> Outcome {
         })
     })
 }
+
+/// Programs rely on these, and a private field can take them away unnoticed.
+const _: () = {
+    use fusedstep::{AnyAlgorithm, Sgd, distributed, mlp, weight_norm};
+    use fusedstep_candle::layers;
+
+    const fn is_sendable<T: Send>() {}
+    const fn is_shareable<T: Send + Sync>() {}
+    is_sendable::<fusedstep::Graph>();
+    is_shareable::<(fusedstep::Optimizer<Sgd>, fusedstep::Optimizer<AnyAlgorithm>)>();
+    is_shareable::<(fusedstep::OptimizerBuilder<'_, Sgd>, fusedstep::GradNorms<'_>)>();
+    is_shareable::<(fusedstep::Device, fusedstep::Stream, fusedstep::Plan)>();
+    is_shareable::<(fusedstep::GradAccumulator, fusedstep::LossScaler, fusedstep::Error)>();
+    is_shareable::<(fusedstep::Buffer<f32>, fusedstep::TensorMut<'_>, fusedstep::Update<'_>)>();
+    is_shareable::<(distributed::InProcess, mlp::Mlp<f32>, weight_norm::WeightNorm)>();
+    is_shareable::<(fusedstep_candle::Optimizer<Sgd>, fusedstep_candle::OptimizerBuilder<Sgd>)>();
+    is_shareable::<(fusedstep_candle::Error, layers::Mlp, layers::RmsNorm, layers::WeightNorm)>();
+};

@@ -1,5 +1,6 @@
 //! The tensors of the fused output layer's passes.
 
+use crate::layers::optional::optional_tensors;
 use crate::ops::Scalar;
 use crate::{MaybeTensorMut, TensorMut, TensorRef, View, ViewMut};
 
@@ -42,16 +43,11 @@ impl<'a> LinearCrossEntropyForward<'a> {
         }
     }
 
-    /// Receives the gradient of `x`.
-    #[must_use]
-    pub fn dx(self, dx: impl Into<MaybeTensorMut<'a>>) -> Self {
-        Self { dx: dx.into().0, ..self }
-    }
-
-    /// Receives the gradient of the weight.
-    #[must_use]
-    pub fn dweight(self, dweight: impl Into<MaybeTensorMut<'a>>) -> Self {
-        Self { dweight: dweight.into().0, ..self }
+    optional_tensors! {
+        /// Receives the gradient of `x`.
+        dx: MaybeTensorMut<'a>,
+        /// Receives the gradient of the weight.
+        dweight: MaybeTensorMut<'a>,
     }
 
     /// Receives each row's own loss.
@@ -83,15 +79,10 @@ impl<'a> LinearCrossEntropyBackward<'a> {
         Self { dloss: dloss.into(), dx: None, dweight: None }
     }
 
-    /// The `dx` that the forward pass wrote.
-    #[must_use]
-    pub fn dx(self, dx: impl Into<MaybeTensorMut<'a>>) -> Self {
-        Self { dx: dx.into().0, ..self }
-    }
-
-    /// The `dweight` that the forward pass wrote.
-    #[must_use]
-    pub fn dweight(self, dweight: impl Into<MaybeTensorMut<'a>>) -> Self {
-        Self { dweight: dweight.into().0, ..self }
+    optional_tensors! {
+        /// The `dx` that the forward pass wrote.
+        dx: MaybeTensorMut<'a>,
+        /// The `dweight` that the forward pass wrote.
+        dweight: MaybeTensorMut<'a>,
     }
 }

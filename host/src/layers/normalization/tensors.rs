@@ -1,5 +1,6 @@
 //! The tensors of a norm's two passes.
 
+use crate::layers::optional::optional_tensors;
 use crate::{MaybeTensor, MaybeTensorMut, TensorMut, TensorRef, View, ViewMut};
 
 /// The tensors of [`Normalization::forward`](super::Normalization::forward).
@@ -27,16 +28,11 @@ impl<'a> NormalizationForward<'a> {
         }
     }
 
-    /// One element for each column.
-    #[must_use]
-    pub fn weight(self, weight: impl Into<MaybeTensor<'a>>) -> Self {
-        Self { weight: weight.into().0, ..self }
-    }
-
-    /// One element for each column.
-    #[must_use]
-    pub fn bias(self, bias: impl Into<MaybeTensor<'a>>) -> Self {
-        Self { bias: bias.into().0, ..self }
+    optional_tensors! {
+        /// One element for each column.
+        weight: MaybeTensor<'a>,
+        /// One element for each column.
+        bias: MaybeTensor<'a>,
     }
 
     /// Writes `x + residual` to `sum`, and normalizes that instead of `x`. The norm sees the sum after
@@ -87,34 +83,17 @@ impl<'a> NormalizationBackward<'a> {
         Self { x, statistics, dy, weight, dsum, dx, dweight, dbias, scratch }
     }
 
-    /// The forward pass's weight, if it had one.
-    #[must_use]
-    pub fn weight(self, weight: impl Into<MaybeTensor<'a>>) -> Self {
-        Self { weight: weight.into().0, ..self }
-    }
-
-    /// The gradient that reaches the forward pass's `sum` from its other uses. It is added to `dx`.
-    #[must_use]
-    pub fn dsum(self, dsum: impl Into<MaybeTensor<'a>>) -> Self {
-        Self { dsum: dsum.into().0, ..self }
-    }
-
-    /// Receives the gradient of `x`, which is also that of the residual.
-    #[must_use]
-    pub fn dx(self, dx: impl Into<MaybeTensorMut<'a>>) -> Self {
-        Self { dx: dx.into().0, ..self }
-    }
-
-    /// Receives the weight's gradient. It needs [`scratch`](Self::scratch).
-    #[must_use]
-    pub fn dweight(self, dweight: impl Into<MaybeTensorMut<'a>>) -> Self {
-        Self { dweight: dweight.into().0, ..self }
-    }
-
-    /// Receives the bias's gradient. It needs [`scratch`](Self::scratch).
-    #[must_use]
-    pub fn dbias(self, dbias: impl Into<MaybeTensorMut<'a>>) -> Self {
-        Self { dbias: dbias.into().0, ..self }
+    optional_tensors! {
+        /// The forward pass's weight, if it had one.
+        weight: MaybeTensor<'a>,
+        /// The gradient that reaches the forward pass's `sum` from its other uses. It is added to `dx`.
+        dsum: MaybeTensor<'a>,
+        /// Receives the gradient of `x`, which is also that of the residual.
+        dx: MaybeTensorMut<'a>,
+        /// Receives the weight's gradient. It needs [`scratch`](Self::scratch).
+        dweight: MaybeTensorMut<'a>,
+        /// Receives the bias's gradient. It needs [`scratch`](Self::scratch).
+        dbias: MaybeTensorMut<'a>,
     }
 
     /// At least [`scratch_bytes`](super::Normalization::scratch_bytes), whose contents do not matter.

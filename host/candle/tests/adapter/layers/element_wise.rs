@@ -76,7 +76,7 @@ fn tables_that_are_variables_get_gradients() -> Outcome {
 fn the_rotary_module_makes_the_usual_angles_from_any_start() -> Outcome {
     on_each_path(|device, _| {
         let x = Tensor::new(&[[[[1.0_f32, 1.0, 0.0, 0.0]]]], device)?;
-        let y = Rotary::new(4, 8, 100.0, device)?.forward_from(&x, 7)?;
+        let y = Rotary::new(8, 4, 100.0, device)?.forward_from(&x, 7)?;
         let expected = [7_f32.cos(), 0.7_f32.cos(), 7_f32.sin(), 0.7_f32.sin()];
         assert_close(&y, &Tensor::new(&[[[expected]]], device)?, 1e-6)
     })
@@ -89,7 +89,7 @@ fn the_embedding_matches_candles_for_each_type_of_id() -> Outcome {
     [DType::U32, DType::I64, DType::U8].into_iter().try_for_each(|dtype| {
         let ours = |x: &[Tensor]| {
             let ids = ids(x[0].device())?.t()?.to_dtype(dtype)?.t()?;
-            Embedding::new(x[0].clone()).forward(&ids)
+            Embedding::new(x[0].clone(), 8).forward(&ids)
         };
         assert_matches(&[&[5, 8]], ours, |x| {
             candle_nn::Embedding::new(x[0].clone(), 8).forward(&ids(&Device::Cpu)?)

@@ -37,6 +37,7 @@ fn each_module_loads_what_candles_does() -> Outcome {
     same!(layer_norm(4, 0.1, vb.pp("norm")), &x);
     let uncentred = candle_nn::LayerNormConfig { remove_mean: false, affine: false, eps: 0.1 };
     same!(layer_norm(4, uncentred, vb.pp("norm")), &x);
+    same!(layer_norm_no_bias(4, 0.1, vb.pp("norm")), &x);
     same!(rms_norm(4, 0.1, vb.pp("norm")), &x);
     same!(embedding(3, 4, vb.pp("table")), &ids);
     same!(linear(4, 3, vb.pp("table")), &x);
@@ -51,7 +52,9 @@ fn weight_norm_loads_both_of_pytorchs_schemes() -> Outcome {
         ["parametrizations.weight.original0", "parametrizations.weight.original1"],
     ] {
         let vb = file(&[(g, &[2, 1]), (v, &[2, 3])])?;
-        let weight = layers::weight_norm((2, 3), Some(0), vb.clone())?.weight()?;
+        let load = || layers::weight_norm((2, 3), Some(0), vb.clone())?.weight();
+        let weight = load()?;
+        assert_close(&layers::with_emulator(load)?, &weight, 1e-6)?;
         assert_close(&weight.sqr()?.sum_keepdim(1)?, &vb.get((2, 1), g)?.sqr()?, 1e-6)?;
     }
     assert_says(layers::weight_norm((2, 3), Some(0), file(&[])?), &["weight_v"]);

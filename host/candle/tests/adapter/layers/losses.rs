@@ -2,14 +2,18 @@
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::ops::log_softmax;
-use fusedstep_candle::layers::{CrossEntropy, ops};
+use fusedstep_candle::layers::{CrossEntropy, Reduction, ops};
 
 use super::compare::*;
 use crate::support::*;
 
 /// With every option, for the labels of [`labels`].
 fn with_options() -> CrossEntropy {
-    CrossEntropy::new().label_smoothing(0.25).z_loss(0.5).soft_cap(0.75).divided_by(7.0)
+    CrossEntropy::new()
+        .label_smoothing(0.25)
+        .z_loss(0.5)
+        .soft_cap(0.75)
+        .reduction(Reduction::DividedBy(7.0))
 }
 
 fn labels(device: &Device) -> Result<Tensor> {
@@ -41,6 +45,22 @@ fn every_option_matches_its_formula() -> Outcome {
 }
 
 #[test]
+fn a_padded_vocabulary_counts_only_its_classes() -> Outcome {
+    let loss = CrossEntropy::new().classes(10).reduction(Reduction::Sum);
+    let labels = |x: &Tensor| Tensor::new(&[9_u32, 0], x.device());
+    let theirs = |logits: &Tensor| {
+        candle_nn::loss::cross_entropy(&logits.narrow(1, 0, 10)?, &labels(logits)?)? * 2.0
+    };
+    assert_matches(&[&[2, 16]], |x| loss.loss(&x[0], &labels(&x[0])?), |x| theirs(&x[0]))?;
+    assert_matches_within(
+        3.0,
+        &[&[2, 8], &[16, 8]],
+        |x| loss.linear_loss(&x[0], &x[1], &labels(&x[0])?),
+        |x| theirs(&x[0].matmul(&x[1].t()?)?),
+    )
+}
+
+#[test]
 fn ignored_rows_give_zeros_even_if_they_hold_nan() -> Outcome {
     on_each_path(|device, _| {
         let logits = var(&[f32::NAN, f32::NAN, 0.0, 0.0], DType::F32, device)?;
@@ -64,7 +84,9 @@ fn ignored_rows_give_zeros_even_if_they_hold_nan() -> Outcome {
 fn a_loss_scale_keeps_small_f16_gradients() -> Outcome {
     on_each_path(|device, _| {
         let (logits, label) = (var(&[0.0; 2], DType::F16, device)?, Tensor::new(1_u32, device)?);
-        let loss = CrossEntropy::new().divided_by(2_f64.powi(30)).loss(&logits, &label)?;
+        let loss = CrossEntropy::new()
+            .reduction(Reduction::DividedBy(2_f64.powi(30)))
+            .loss(&logits, &label)?;
         let grads = (loss * 2_f64.powi(30))?.backward()?;
         assert_eq!(values(grads.get(&logits).unwrap())?, [0.5, -0.5]);
         Ok(())
@@ -83,8 +105,10 @@ fn each_backward_pass_of_the_fused_output_layer_has_its_own_scale() -> Outcome {
     on_each_path(|device, _| {
         for dtype in [DType::F16, DType::BF16] {
             let (x, weight) = (var(&[4.0], dtype, device)?, var(&[3.0, 3.0], dtype, device)?);
-            let (loss, label) =
-                (CrossEntropy::new().divided_by(2_f64.powi(30)), Tensor::new(1_u32, device)?);
+            let (loss, label) = (
+                CrossEntropy::new().reduction(Reduction::DividedBy(2_f64.powi(30))),
+                Tensor::new(1_u32, device)?,
+            );
             let loss = loss.linear_loss(&x, &weight.unsqueeze(1)?, &label)?;
             for scale in [2.0, -3.0] {
                 let grads = (&loss * (f64::from(scale) * 2_f64.powi(30)))?.backward()?;

@@ -31,7 +31,7 @@ fn rms_norm_matches_candles_slow_one_with_an_offset_or_f32_weights() -> Outcome 
     )?;
     assert_matches(
         &[ROWS, COLUMNS],
-        |x| RmsNorm::new(x[1].clone(), 1e-6).offset(1.0).forward(&x[0]),
+        |x| RmsNorm::new(x[1].clone(), 1e-6).weight_offset(1.0).forward(&x[0]),
         |x| rms_norm_slow(&x[0], &(&x[1] + 1.0)?, 1e-6),
     )
 }

@@ -1,8 +1,10 @@
 //! Bad arguments, which get the same errors on every path.
 
 use candle_core::{DType, Device, Module, Tensor};
-use candle_nn::Activation::Silu;
-use fusedstep_candle::layers::{CrossEntropy, MlpActivation, RmsNorm, Rotary, Softmax, ops};
+use candle_nn::Activation::{Silu, Swiglu};
+use fusedstep_candle::layers::{
+    CrossEntropy, Embedding, MlpActivation, Reduction, RmsNorm, Rotary, Softmax, ops,
+};
 
 use super::compare::*;
 use crate::support::*;
@@ -42,7 +44,7 @@ fn a_wrong_shape_is_named() -> Outcome {
             &["`sin` of `rope`", "[3 or more, 2]"],
         );
         assert_says(
-            Rotary::new(4, 3, 1e4, device)?.forward_from(&heads, 1),
+            Rotary::new(3, 4, 1e4, device)?.forward_from(&heads, 1),
             &["`cos`", "4 or more"],
         );
         Ok(())
@@ -71,18 +73,22 @@ fn a_wrong_setting_is_named() -> Outcome {
         let (x, label) = (Tensor::ones(2, DType::F32, device)?, Tensor::new(0_u32, device)?);
         assert_says(ops::rms_norm(&x, None, -1.0), &["`eps` is -1"]);
         assert_says(
-            RmsNorm::new(x.clone(), 0.0).offset(f64::NAN).forward(&x),
-            &["`offset` is NaN"],
+            RmsNorm::new(x.clone(), 0.0).weight_offset(f64::NAN).forward(&x),
+            &["`weight_offset` is NaN"],
         );
         assert_says(Softmax::new(0.0).forward(&x), &["`scale` is 0"]);
         assert_says(ops::weight_norm(&x, &x, Some(1)), &["`dim` is 1"]);
-        assert_says(Rotary::new(3, 1, 1e4, device), &["`head_width` is 3"]);
+        assert_says(Rotary::new(1, 3, 1e4, device), &["`head_width` is 3"]);
+        assert_says(Rotary::new(usize::MAX, 2, 1e4, device), &["`positions`", "2^31"]);
+        assert_says(Embedding::new(x.unsqueeze(0)?, 3).forward(&label), &["`hidden_size` is 3"]);
+        assert_says(ops::gated(&x, &x, Swiglu), &["`activation` is Swiglu"]);
         let loss = CrossEntropy::new();
         for (loss, words) in [
             (loss.label_smoothing(1.5), "`label_smoothing` is 1.5"),
             (loss.z_loss(-1.0), "`z_loss` is -1"),
             (loss.soft_cap(0.0), "`soft_cap` is 0"),
-            (loss.divided_by(0.0), "`divided_by` is 0"),
+            (loss.reduction(Reduction::DividedBy(0.0)), "`reduction` is 0"),
+            (loss.classes(3), "`classes` is 3"),
         ] {
             assert_says(loss.loss(&x, &label), &[words]);
         }
