@@ -46,7 +46,7 @@ fn tall_batches() {
     check_any(8, TALL);
 }
 
-/// Any deeper, and worst-case bounds would say little. The tests on integers go on from here.
+/// In a deeper network, worst-case bounds would say little. The tests on integers cover those.
 #[test]
 fn deep_networks() {
     check_any(5, Sizes { layers: [5, 7], ..DEEP });
@@ -63,7 +63,7 @@ fn every_activation_hidden_and_last_on_every_kernel() {
     }
 }
 
-/// The activation and its derivative are then applied by the kernel that adds up the parts.
+/// The activation and its derivative are then applied by the split-K reduction kernel.
 #[test]
 fn every_activation_after_a_split_product() -> Outcome {
     let stream = stream();
@@ -97,7 +97,7 @@ fn the_activations_near_zero_and_far_into_their_tails() {
     }
 }
 
-/// Each product multiplies two of the inputs, and TF32 would lose the low bit of any of them.
+/// Each GEMM multiplies two of the inputs, and TF32 would lose the low bit of any of them.
 #[test]
 fn f32_keeps_every_bit_unless_tf32_is_asked_for() {
     const FINE: f64 = 1.0 + 1.0 / (1 << 22) as f64;

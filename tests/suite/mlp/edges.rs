@@ -11,7 +11,7 @@ use super::shapes::{WIDE, cases, every_kind};
 use crate::support::*;
 
 const BATCH: usize = 5;
-/// The sample that gets the odd value.
+/// The sample that gets the value that is not finite.
 const SAMPLE: usize = 2;
 
 /// Sets one element of that sample.

@@ -59,7 +59,7 @@ fn deep_networks() {
     check_any(4, DEEP);
 }
 
-/// Each size is in turn the inputs, the outputs and the batch, so it is each side of each product.
+/// Each size is in turn the inputs, the outputs and the batch, so it is each GEMM's m, n and k.
 #[test]
 fn both_sides_of_every_tile_edge() {
     let each_way = |step: usize, precisions: &[Precision]| {
@@ -80,7 +80,7 @@ fn sums_longer_than_any_pipeline() {
     check_each(&[(&[651, 1], 9), (&[1, 651], 9), (&[1, 1], 1283)], &[Precision::Bf16]);
 }
 
-/// With few results and a very wide input or output, those products are split too.
+/// With few results and a very wide input or output, those GEMMs use split-K too.
 #[test]
 fn deep_and_skinny_layers() {
     check_each(&[(&[2056, 8, 2048], 3), (&[2051, 1], 2)], &FAMILIES);
@@ -141,7 +141,7 @@ fn any_one_tensor_may_be_unaligned() -> Outcome {
     Ok(())
 }
 
-/// The partial sums of a split batch are wider than a half-precision workspace's elements.
+/// Split-K's partial sums over the batch are wider than a half-precision workspace's elements.
 #[test]
 fn the_workspace_of_a_split_batch_may_start_anywhere() -> Outcome {
     let stream = stream();

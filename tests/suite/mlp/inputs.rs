@@ -16,7 +16,7 @@ pub enum Data {
     Integers,
     /// Fractions, with weights that keep the activations about 1 in size.
     Reals,
-    /// Likewise, with no zero weights.
+    /// Such fractions, with no zero weights.
     DenseReals,
 }
 

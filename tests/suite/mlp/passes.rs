@@ -114,7 +114,7 @@ pub fn run(case: &Case, inputs: &ByRole<Vec<f64>>) -> ByRole<Vec<f64>> {
     Tensors::new(&stream, case, inputs).run(&stream).unwrap()
 }
 
-/// Likewise `y`, with no backward pass.
+/// `y` alone, on new and aligned tensors, with no backward pass.
 pub fn forward_only(case: &Case, inputs: &ByRole<Vec<f64>>) -> Vec<f64> {
     let stream = stream();
     let mut tensors = Tensors::new(&stream, case, inputs);

@@ -9,7 +9,7 @@ use super::passes::{Tensors, assert_same, backward, both_passes, run, views};
 use super::shapes::every_kind;
 use crate::support::*;
 
-/// Tall enough for weight gradients to be summed in parts.
+/// The batch is large enough for the weight gradients to use split-K.
 const SPLIT_BATCH: usize = 520;
 
 /// The inputs change, or sums left over from the call before would pass for new ones.

@@ -55,7 +55,7 @@ impl Classifier {
     }
 }
 
-/// Narrow enough for one kernel, and not.
+/// One network is narrow enough to run as a single kernel, and one is not.
 const HIDDEN: [usize; 2] = [16, 130];
 
 #[test]

@@ -198,7 +198,7 @@ fn f64_where_it_is_not_offered_or_beside_other_types() {
     assert_eq!((wide.scalar(stream), narrow.scalar(stream)), (7.0, 7.0));
 }
 
-/// The error of `step` on tensors made for `settings`, once `spoil` has had them.
+/// The error of `step` on tensors made for `settings`, after `spoil` has changed them.
 fn refused_step<A: Subject>(
     stream: &Stream,
     settings: impl Subject,

@@ -167,7 +167,7 @@ impl<A: Subject> Controls<A> {
         )
     }
 
-    /// Has `run` run the step on this many tensors, all finite, so the flag must not change.
+    /// Calls `run` with the step for this many finite tensors, which must not change the flag.
     pub fn run(
         &self,
         stream: &Stream,

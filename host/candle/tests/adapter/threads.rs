@@ -9,7 +9,7 @@ use fusedstep_candle::{Optimizer, Sgd, copy_from_first};
 
 use crate::support::*;
 
-/// Each reader locks two variables, in opposite orders, so no fixed order of ours would do.
+/// Each reader locks two variables, in opposite orders, so any fixed locking order could deadlock.
 #[test]
 fn readers_neither_deadlock_a_step_nor_see_half_of_one() -> Outcome {
     let [x, y] = [(); 2].map(|()| Var::zeros(64, DType::F32, &Device::Cpu).unwrap());
