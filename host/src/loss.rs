@@ -70,7 +70,12 @@ impl LossRows {
             self;
         let shape =
             RowShape { rows: self.rows.into(), len: classes, pitch, format: logits.format() };
-        let (rows, aligned) = (shape.cover(limits), rows::are_aligned(&[logits, grad]));
+        // Two half-size blocks on a multiprocessor overlap one's loads with the other's arithmetic. That
+        // is worth reading half of a row again: on an H100, rows of 50,257 `bf16` go from 79% of copy
+        // bandwidth to 93%. The second readings of longer rows would overflow the L2 cache.
+        let halved = shape.cover(RowLimits { max_threads: limits.max_threads / 2, ..limits });
+        let rows = if halved.rounds <= 2 { halved } else { shape.cover(limits) };
+        let aligned = rows::are_aligned(&[logits, grad]);
         let args = CrossEntropyArgs {
             rows,
             aligned,

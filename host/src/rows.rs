@@ -20,7 +20,7 @@ const SMALLEST_TEAM: u64 = 4;
 const LARGE_TEAM: u64 = 512;
 /// So such a team prefetches the row that its multiprocessor will take next, were there as many as on
 /// an H100. There, that takes weight norm of rows of 11,264 `f32` from 33.8 to 32.8 µs.
-const ROWS_AHEAD: u32 = 132;
+const ROWS_AHEAD: i32 = 132;
 
 /// The most blocks in a CUDA grid.
 const MAX_BLOCKS: u64 = i32::MAX as u64;

@@ -6,7 +6,8 @@
 //!
 //! An applying block waits until its tile is summed. That cannot deadlock, because all the summing
 //! blocks come before it and a GPU starts blocks in order. NVIDIA does not promise that order, but
-//! its own single-pass scan in CUB rests on it too.
+//! its own single-pass scan in CUB rests on it too. Taking jobs by an atomic ticket would not need
+//! the order, but on an H100 it makes split tiles 1 to 5% slower.
 
 use fusedstep_kernels::abi::{Role, TileJob};
 

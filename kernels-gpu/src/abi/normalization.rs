@@ -7,7 +7,7 @@ use super::{ColumnPartials, Operand, Ptr, RowLimits, Rows};
 
 /// Five packs let 16 threads hold the common width of 576 half-precision elements.
 pub const NORM_FORWARD_LIMITS: RowLimits =
-    RowLimits { packs: 5, max_threads: 512, block_threads: 256 };
+    RowLimits { packs: 5, max_threads: 512, block_threads: 128 };
 
 /// For a type with `pack_len` elements in a pack. Shared memory holds two `f32` sums for each element
 /// that the block's registers hold, which makes 64 KiB.
@@ -51,7 +51,7 @@ pub struct NormForwardArgs {
     pub epsilon: f32,
 }
 
-/// A norm's backward pass. With `partials`, it has that many blocks, which share out the rows.
+/// A norm's backward pass. With `partials`, the launch has as many blocks as those say.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 #[allow(missing_docs)]
@@ -59,6 +59,8 @@ pub struct NormBackwardArgs {
     pub rows: Rows,
     /// Whether every row of every tensor starts on a multiple of 16 bytes.
     pub aligned: bool,
+    /// The geometry's [`blocks`](super::RowGeometry::blocks), which the launch's blocks share out.
+    pub row_blocks: u64,
     /// What the forward pass normalized.
     pub x: Operand,
     pub dy: Operand,

@@ -31,8 +31,8 @@ pub struct RowGeometry {
     pub team: Divisor,
     /// The teams in a block.
     pub rows_per_block: u32,
-    /// Each team prefetches the row this far ahead into the L2 cache, unless this is 0.
-    pub rows_ahead: u32,
+    /// Each team prefetches the row this far from its own into the L2 cache, unless this is 0.
+    pub rows_ahead: i32,
     /// Whether loads are marked as streaming, so that the cache evicts their lines first.
     pub streaming: bool,
 }

@@ -15,15 +15,9 @@ const SOFTMAX: Bounds = rows::bounds(SOFTMAX_LIMITS, 1);
 const CAPPED_LOSS: Bounds = rows::bounds(WIDE_LOSS_LIMITS, 1);
 const CAPPED_PACKS: usize = WIDE_LOSS_LIMITS.packs;
 
-/// Three blocks of half precision fill a multiprocessor's shared memory, and two of `f32` its registers.
+/// With 128 registers for each thread: two blocks on a multiprocessor, or one of `f32`.
 const fn norm_backward(pack_len: usize, sums: usize) -> Bounds {
-    let min_blocks = if pack_len == 8 { 3 } else { 2 };
-    column_sums::bounds(norm_backward_limits(pack_len), min_blocks, pack_len, sums)
-}
-
-/// With 128 registers, and both kinds of sum.
-const fn any_norm_backward(pack_len: usize) -> Bounds {
-    Bounds { min_blocks: pack_len as u32 / 4, ..norm_backward(pack_len, 2) }
+    column_sums::bounds(norm_backward_limits(pack_len), pack_len as u32 / 4, pack_len, sums)
 }
 
 kernels! {
@@ -37,7 +31,7 @@ kernels! {
     layer_norm_any_f32 {
         forward(NormForwardArgs) = norm::forward::<f32, 4, true, 1, false>, ROOMY_NORM_FORWARD;
         add_forward(NormForwardArgs) = norm::forward::<f32, 4, true, 2, false>, ROOMY_NORM_FORWARD;
-        backward(NormBackwardArgs) = norm::backward::<f32, 4, true, 2, false>, any_norm_backward(4);
+        backward(NormBackwardArgs) = norm::backward::<f32, 4, true, 2, false>, norm_backward(4, 2);
     }
     /// Layer norm of whole rows of `f16`.
     layer_norm_f16 {
@@ -49,7 +43,7 @@ kernels! {
     layer_norm_any_f16 {
         forward(NormForwardArgs) = norm::forward::<F16, 8, true, 1, false>, ROOMY_NORM_FORWARD;
         add_forward(NormForwardArgs) = norm::forward::<F16, 8, true, 2, false>, ROOMY_NORM_FORWARD;
-        backward(NormBackwardArgs) = norm::backward::<F16, 8, true, 2, false>, any_norm_backward(8);
+        backward(NormBackwardArgs) = norm::backward::<F16, 8, true, 2, false>, norm_backward(8, 2);
     }
     /// Layer norm of whole rows of `bf16`.
     layer_norm_bf16 {
@@ -61,7 +55,7 @@ kernels! {
     layer_norm_any_bf16 {
         forward(NormForwardArgs) = norm::forward::<Bf16, 8, true, 1, false>, ROOMY_NORM_FORWARD;
         add_forward(NormForwardArgs) = norm::forward::<Bf16, 8, true, 2, false>, ROOMY_NORM_FORWARD;
-        backward(NormBackwardArgs) = norm::backward::<Bf16, 8, true, 2, false>, any_norm_backward(8);
+        backward(NormBackwardArgs) = norm::backward::<Bf16, 8, true, 2, false>, norm_backward(8, 2);
     }
     /// RMS norm of whole rows of `f32`.
     rms_norm_f32 {
@@ -73,7 +67,7 @@ kernels! {
     rms_norm_any_f32 {
         forward(NormForwardArgs) = norm::forward::<f32, 4, false, 1, false>, ROOMY_NORM_FORWARD;
         add_forward(NormForwardArgs) = norm::forward::<f32, 4, false, 2, false>, ROOMY_NORM_FORWARD;
-        backward(NormBackwardArgs) = norm::backward::<f32, 4, false, 2, false>, any_norm_backward(4);
+        backward(NormBackwardArgs) = norm::backward::<f32, 4, false, 2, false>, norm_backward(4, 2);
     }
     /// RMS norm of whole rows of `f16`.
     rms_norm_f16 {
@@ -85,7 +79,7 @@ kernels! {
     rms_norm_any_f16 {
         forward(NormForwardArgs) = norm::forward::<F16, 8, false, 1, false>, ROOMY_NORM_FORWARD;
         add_forward(NormForwardArgs) = norm::forward::<F16, 8, false, 2, false>, ROOMY_NORM_FORWARD;
-        backward(NormBackwardArgs) = norm::backward::<F16, 8, false, 2, false>, any_norm_backward(8);
+        backward(NormBackwardArgs) = norm::backward::<F16, 8, false, 2, false>, norm_backward(8, 2);
     }
     /// RMS norm of whole rows of `bf16`.
     rms_norm_bf16 {
@@ -97,7 +91,7 @@ kernels! {
     rms_norm_any_bf16 {
         forward(NormForwardArgs) = norm::forward::<Bf16, 8, false, 1, false>, ROOMY_NORM_FORWARD;
         add_forward(NormForwardArgs) = norm::forward::<Bf16, 8, false, 2, false>, ROOMY_NORM_FORWARD;
-        backward(NormBackwardArgs) = norm::backward::<Bf16, 8, false, 2, false>, any_norm_backward(8);
+        backward(NormBackwardArgs) = norm::backward::<Bf16, 8, false, 2, false>, norm_backward(8, 2);
     }
     /// The last step of a norm's `dw` and `db`.
     column_totals {

@@ -93,9 +93,9 @@ impl Statistics {
         Real::mul_add(self.normalize(x), gain, bias)
     }
 
-    /// `dx`, given `q` and the row's `mean(q)` and `mean(q·x̂)`.
+    /// `dx`, given `x̂`, `q` and the row's `mean(q)` and `mean(q·x̂)`.
     #[inline(always)]
-    pub fn input_grad(self, x: f32, q: f32, [mean_q, projection]: [f32; 2]) -> f32 {
-        self.rstd * Real::mul_add(-self.normalize(x), projection, q - mean_q)
+    pub fn input_grad(self, normalized: f32, q: f32, [mean_q, projection]: [f32; 2]) -> f32 {
+        self.rstd * Real::mul_add(-normalized, projection, q - mean_q)
     }
 }

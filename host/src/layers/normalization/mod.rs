@@ -13,8 +13,8 @@ use fusedstep_kernels::list;
 use self::kernels::{Kernels, Kind};
 pub use self::tensors::{NormalizationBackward, NormalizationForward};
 use crate::check::{self, Checker, Types};
-use crate::rows::{self, RowShape};
-use crate::{Error, Result, Stream, TensorRef, settings};
+use crate::rows::{self, PACK_BYTES, RowShape};
+use crate::{Device, Error, Result, Stream, TensorRef, settings};
 
 /// Layer norm ([Ba et al.](https://arxiv.org/abs/1607.06450)) or RMS norm
 /// ([Zhang and Sennrich](https://arxiv.org/abs/1910.07467)) of each row.
@@ -104,8 +104,10 @@ impl Normalization {
             let (sum, y) = (check.write("sum", sum, dtype, len)?, check.write("y", y, dtype, len)?);
             let saved = self.statistics_len(shape.rows as usize);
             let statistics = statistics.map(|view| check.output("statistics", view, saved));
+            let mut rows = cover(shape, NORM_FORWARD_LIMITS);
+            rows.geometry.rows_ahead = forward_rows_ahead(stream.device(), shape);
             Ok(NormForwardArgs {
-                rows: cover(shape, NORM_FORWARD_LIMITS),
+                rows,
                 aligned: are_aligned(shape, &[x, residual, sum, y, gain.weight, bias]),
                 x,
                 residual,
@@ -150,7 +152,7 @@ impl Normalization {
                 }
             };
 
-            let rows = cover(shape, norm_backward_limits(shape.pack_len() as usize));
+            let mut rows = cover(shape, norm_backward_limits(shape.pack_len() as usize));
             let aligned = are_aligned(shape, &[x, dy, dsum, dx, gain.weight]);
             let [any, whole] =
                 [false, true].map(|whole| Kernels::of(self.kind, shape.format, whole));
@@ -160,8 +162,23 @@ impl Normalization {
             // The number of blocks decides the order of the sums, so it is the same for both kernels.
             let partials =
                 partials::lay_out(stream.device(), &whole.backward.entry, &rows, scratch);
-            let args =
-                NormBackwardArgs { rows, aligned, x, dy, dsum, dx, gain, statistics, partials };
+            // Each team prefetches its own next row, which comes earlier in the matrix.
+            let is_persistent = scratch.is_some() && rows.rounds == 1;
+            let sweep = partials.blocks * rows.geometry.rows_per_block;
+            rows.geometry.rows_ahead = if is_persistent { -(sweep as i32) } else { 0 };
+            let row_blocks = rows.geometry.blocks();
+            let args = NormBackwardArgs {
+                rows,
+                row_blocks,
+                aligned,
+                x,
+                dy,
+                dsum,
+                dx,
+                gain,
+                statistics,
+                partials,
+            };
             Ok((kernel, args, totals))
         })?;
         let mut grid = rows::grid(&args.rows)?;
@@ -217,6 +234,14 @@ impl Normalization {
 /// A norm's packs count from the start of each row, so that each has its own weights.
 fn cover(shape: RowShape, limits: RowLimits) -> Rows {
     shape.cover_packs(u64::from(shape.len).div_ceil(shape.pack_len()), limits)
+}
+
+/// The forward pass prefetches an eighth of the L2 cache ahead. Rows that fill their team's registers
+/// badly have too few loads in flight without: on an H100, this takes RMS norm of 32,768 rows of 576
+/// `bf16` from 28.8 to 26.8 µs.
+fn forward_rows_ahead(device: &Device, shape: RowShape) -> i32 {
+    let bytes = device.backend().abilities().l2_bytes as u64 / 8;
+    (bytes / (shape.packs() * PACK_BYTES)) as i32
 }
 
 /// Whether every row of `tensors` starts on a pack.

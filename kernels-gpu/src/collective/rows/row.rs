@@ -41,8 +41,10 @@ impl Row {
         let RowGeometry { rows: count, len, rows_per_block, rows_ahead, streaming, .. } =
             rows.geometry;
         let index = block * u64::from(rows_per_block) + u64::from(team.slot);
-        let (exists, ahead) =
-            (team.slot < rows_per_block && index < count, index + u64::from(rows_ahead));
+        let (exists, ahead) = (
+            team.slot < rows_per_block && index < count,
+            index.wrapping_add_signed(rows_ahead.into()),
+        );
         Self {
             index: exists.then_some(index),
             start: index * rows.pitch,
