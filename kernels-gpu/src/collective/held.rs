@@ -79,7 +79,7 @@ impl<const N: usize> Place<N> {
             if self.is_held && own == (0..N as u32) {
                 pack.store_wide(tensor, index)
             } else {
-                pack.store_lanes(tensor, index, own)
+                pack.store_elements(tensor, index, own)
             }
         }
     }
@@ -136,7 +136,8 @@ pub trait StripTensors<S: Stored, const N: usize> {
             let (inputs, mut packs) = (self.inputs(), [Pack::ZERO; 2]);
             for input in 0..Self::INPUTS {
                 // SAFETY: the trait's conditions, and these elements are inside the run.
-                packs[input] = unsafe { Pack::load_lanes(inputs[input], index, elements.clone()) };
+                packs[input] =
+                    unsafe { Pack::load_elements(inputs[input], index, elements.clone()) };
             }
             visit(&Place { pack, index, elements, is_held: false }, decode::<S, N>(packs));
         });

@@ -197,10 +197,10 @@ impl<const N: usize> Pack<N> {
         core::array::from_fn(|word| self.0[word])
     }
 
-    /// The word that a lane starts in, and its first bit there.
+    /// The word that an element starts in, and its first bit there.
     #[inline(always)]
-    fn place(lane: usize) -> (usize, usize) {
-        (lane * Self::SIZE / 4, lane * Self::SIZE % 4 * 8)
+    fn place(element: usize) -> (usize, usize) {
+        (element * Self::SIZE / 4, element * Self::SIZE % 4 * 8)
     }
 
     /// The same pack, with its origin hidden from the compiler. That then decodes it again, instead
@@ -229,38 +229,38 @@ impl<const N: usize> Pack<N> {
         unsafe { self.store_sized(operand, index, Self::SIZE) }
     }
 
-    /// Reads `lanes` one at a time. The others are zero.
+    /// Reads `elements` one at a time. The others are zero.
     ///
     /// # Safety
-    /// Those lanes' elements are live, and no other thread is writing them.
+    /// Those elements are live, and no other thread is writing them.
     #[inline(always)]
-    pub unsafe fn load_lanes(operand: Operand, index: u64, lanes: Range<u32>) -> Self {
+    pub unsafe fn load_elements(operand: Operand, index: u64, elements: Range<u32>) -> Self {
         let mut words = [0; 8];
-        for lane in 0..N {
-            if lanes.contains(&(lane as u32)) {
+        for element in 0..N {
+            if elements.contains(&(element as u32)) {
                 // SAFETY: the caller's conditions; single elements are always aligned.
-                let element =
-                    unsafe { Pack::<1>::load_sized(operand, index + lane as u64, Self::SIZE) };
-                let (word, bit) = Self::place(lane);
-                words[word] |= element.0[0] << bit;
-                words[word + 1] |= element.0[1];
+                let one =
+                    unsafe { Pack::<1>::load_sized(operand, index + element as u64, Self::SIZE) };
+                let (word, bit) = Self::place(element);
+                words[word] |= one.0[0] << bit;
+                words[word + 1] |= one.0[1];
             }
         }
         Self(words)
     }
 
-    /// Writes `lanes` one at a time.
+    /// Writes `elements` one at a time.
     ///
     /// # Safety
-    /// Those lanes' elements are live, and no other thread is using them.
+    /// Those elements are live, and no other thread is using them.
     #[inline(always)]
-    pub unsafe fn store_lanes(self, operand: Operand, index: u64, lanes: Range<u32>) {
-        for lane in 0..N {
-            if lanes.contains(&(lane as u32)) {
-                let (word, bit) = Self::place(lane);
-                let element = Pack::<1>([self.0[word] >> bit, self.0[word + 1], 0, 0, 0, 0, 0, 0]);
+    pub unsafe fn store_elements(self, operand: Operand, index: u64, elements: Range<u32>) {
+        for element in 0..N {
+            if elements.contains(&(element as u32)) {
+                let (word, bit) = Self::place(element);
+                let one = Pack::<1>([self.0[word] >> bit, self.0[word + 1], 0, 0, 0, 0, 0, 0]);
                 // SAFETY: the caller's conditions; single elements are always aligned.
-                unsafe { element.store_sized(operand, index + lane as u64, Self::SIZE) };
+                unsafe { one.store_sized(operand, index + element as u64, Self::SIZE) };
             }
         }
     }

@@ -98,7 +98,7 @@ impl<T: Stored> Vector<T> {
             if len == Self::LEN && matrix.is_aligned() {
                 Self::load_aligned(address).0
             } else if len != 0 {
-                with_pack!(|P| P::load_lanes(Self::operand(address), 0, 0..len).words())
+                with_pack!(|P| P::load_elements(Self::operand(address), 0, 0..len).words())
             } else {
                 [0; 4]
             }
@@ -119,7 +119,7 @@ impl<T: Stored> Vector<T> {
             if len == Self::LEN && matrix.is_aligned() {
                 self.store_aligned(address, Reuse::Soon);
             } else if len != 0 {
-                with_pack!(|P| P::from_words(self.0).store_lanes(
+                with_pack!(|P| P::from_words(self.0).store_elements(
                     Self::operand(address),
                     0,
                     0..len
