@@ -38,7 +38,7 @@ pub struct RowShape {
 impl RowShape {
     /// The elements in a pack.
     pub fn pack_len(self) -> u64 {
-        PACK_BYTES / format_size(self.format)
+        PACK_BYTES / u64::from(self.format.size())
     }
 
     /// Whether rows start in the middle of packs that count from the tensor's start.
@@ -74,14 +74,6 @@ impl RowShape {
             streaming: team >= LINE_PACKS,
         };
         Rows { geometry, pitch: self.pitch, rounds }
-    }
-}
-
-fn format_size(format: Format) -> u64 {
-    match format {
-        Format::F16 | Format::Bf16 => 2,
-        Format::F32 => 4,
-        Format::F64 => 8,
     }
 }
 

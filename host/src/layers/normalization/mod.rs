@@ -13,7 +13,7 @@ use fusedstep_kernels::list;
 use self::kernels::{Kernels, Kind};
 pub use self::tensors::{NormalizationBackward, NormalizationForward};
 use crate::check::{self, Checker, Types};
-use crate::rows::{self, PACK_BYTES, RowShape};
+use crate::rows::{self, LINE_PACKS, PACK_BYTES, RowShape};
 use crate::{Device, Error, Result, Stream, TensorRef, settings};
 
 /// Layer norm ([Ba et al.](https://arxiv.org/abs/1607.06450)) or RMS norm
@@ -104,7 +104,7 @@ impl Normalization {
             let (sum, y) = (check.write("sum", sum, dtype, len)?, check.write("y", y, dtype, len)?);
             let saved = self.statistics_len(shape.rows as usize);
             let statistics = statistics.map(|view| check.output("statistics", view, saved));
-            let mut rows = cover(shape, NORM_FORWARD_LIMITS);
+            let mut rows = shape.cover_packs(packs(shape), NORM_FORWARD_LIMITS);
             rows.geometry.rows_ahead = forward_rows_ahead(stream.device(), shape);
             Ok(NormForwardArgs {
                 rows,
@@ -152,7 +152,7 @@ impl Normalization {
                 }
             };
 
-            let mut rows = cover(shape, norm_backward_limits(shape.pack_len() as usize));
+            let mut rows = cover_backward(shape);
             let aligned = are_aligned(shape, &[x, dy, dsum, dx, gain.weight]);
             let [any, whole] =
                 [false, true].map(|whole| Kernels::of(self.kind, shape.format, whole));
@@ -232,15 +232,25 @@ impl Normalization {
 }
 
 /// A norm's packs count from the start of each row, so that each has its own weights.
-fn cover(shape: RowShape, limits: RowLimits) -> Rows {
-    shape.cover_packs(u64::from(shape.len).div_ceil(shape.pack_len()), limits)
+fn packs(shape: RowShape) -> u64 {
+    u64::from(shape.len).div_ceil(shape.pack_len())
 }
 
-/// The forward pass prefetches an eighth of the L2 cache ahead. Rows that fill their team's registers
+/// A row longer than a cache line gets a team that reads a whole line at once, even if that leaves its
+/// threads half empty. On an H100, this takes layer norm of rows of 128 `bf16` from 259 to 241 µs.
+fn cover_backward(shape: RowShape) -> Rows {
+    let limits = norm_backward_limits(shape.pack_len() as usize);
+    match packs(shape) {
+        packs @ ..=LINE_PACKS => shape.cover_packs(packs, limits),
+        packs => shape.cover_packs(packs.max(LINE_PACKS * limits.packs as u64), limits),
+    }
+}
+
+/// The forward pass prefetches a sixteenth of the L2 cache ahead. Rows that fill their team's registers
 /// badly have too few loads in flight without: on an H100, this takes RMS norm of 32,768 rows of 576
-/// `bf16` from 28.8 to 26.8 µs.
+/// `bf16` from 28.9 to 26.3 µs.
 fn forward_rows_ahead(device: &Device, shape: RowShape) -> i32 {
-    let bytes = device.backend().abilities().l2_bytes as u64 / 8;
+    let bytes = device.backend().abilities().l2_bytes as u64 / 16;
     (bytes / (shape.packs() * PACK_BYTES)) as i32
 }
 
