@@ -241,7 +241,6 @@ macro_rules! on_both_back_ends {
         #[cfg(feature = "cuda")]
         mod gpu {$(
             #[test]
-            #[ignore = "needs a GPU"]
             fn $test() {
                 super::$test(&crate::Device::cuda(0).unwrap());
             }

@@ -83,7 +83,7 @@ pub unsafe fn scatter(args: &SortArgs) {
     let thread = thread::thread_idx_x();
     // SAFETY: the contract, and all threads make the same exchanges. Thread `d` alone writes digit
     // `d`'s next slot, between an exchange's barriers and a barrier that ends the reads before it. The
-    // counts are those of these same ids, so the slots are distinct and below `len`.
+    // counts are those of these same ids, so the slots are distinct.
     unsafe {
         let count_in = |blocks: core::ops::Range<u32>| {
             let range = blocks.start * RADIX..blocks.end * RADIX;
@@ -101,7 +101,9 @@ pub unsafe fn scatter(args: &SortArgs) {
                 next_slot += u32::from(digit == thread);
             });
             if own < RADIX {
-                args.to.write(shared::load(NEXT_SLOT + 4 * own) + rank, occurrence);
+                // The limit matters only if another stream has changed the ids since they were counted.
+                let slot = (shared::load(NEXT_SLOT + 4 * own) + rank).min(args.len - 1);
+                args.to.write(slot, occurrence);
             }
             thread::sync_threads();
         });

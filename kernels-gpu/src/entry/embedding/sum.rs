@@ -10,6 +10,9 @@
 //! ```
 //!
 //! Only a node whose ids are all equal can lie inside a run, so no other is computed.
+//!
+//! Indices that come from the scratch are limited before use. A program that races on the ids or the
+//! scratch from another stream then gets wrong numbers, and no wild access.
 
 use crate::abi::{FAN_IN_BITS, Format, Operand, RunSumArgs, nodes_before_level, nodes_in_level};
 use crate::collective::pack::Pack;
@@ -46,7 +49,7 @@ impl<const N: usize> Sum<'_, N> {
             unsafe {
                 let rows: [u32; ROWS_IN_FLIGHT] = core::array::from_fn(|i| {
                     let node = (node + i as u32).min(end - 1);
-                    if level == 0 { sorted.read(node).position } else { before + node }
+                    if level == 0 { sorted.read(node).position.min(len - 1) } else { before + node }
                 });
                 for i in 0..ROWS_IN_FLIGHT {
                     if node + (i as u32) < end {
@@ -138,7 +141,8 @@ pub unsafe fn rows<const N: usize>(args: &RunSumArgs) {
     let Some((row, mut sum)) = own_row::<N>(args, args.rows) else { return };
     // SAFETY: the contract, and `starts` has an entry after the last row's.
     unsafe {
-        let [start, end, ids_in_range] = [row, row + 1, args.rows].map(|id| args.starts.read(id));
+        let [start, end, ids_in_range] =
+            [row, row + 1, args.rows].map(|id| args.starts.read(id).min(args.len));
         if ids_in_range < args.len {
             sum.values = [f32::NAN; N];
         }
