@@ -6,7 +6,7 @@ use crate::Device;
 /// A size of L2 cache.
 #[derive(Clone, Copy)]
 pub struct Cache {
-    kib: u64,
+    pub kib: u64,
 }
 
 impl Cache {

@@ -72,3 +72,30 @@ impl Tiles {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::weight_norm::sizes::Sizes;
+
+    /// The emulator has an H100's cache, so no other test sees the order for a smaller one.
+    #[test]
+    fn with_any_cache_a_tile_is_summed_before_a_block_waits_for_it() {
+        let layers = [[1, 5, 1 << 21], [8192, 8192, 1], [100_000, 257, 1], [4096, 512, 9]];
+        for [outer, slices, inner] in layers {
+            let tiles = Tiles::new(Sizes { outer, slices, inner, pack_len: 4 }, false);
+            let (sums, applies) = (tiles.blocks_of(Role::Sum), tiles.blocks_of(Role::Apply));
+            for mib in [1, 6, 50, 128] {
+                let (mut jobs, mut summed) = (Vec::new(), vec![0; tiles.count() as usize]);
+                tiles.schedule(0, Cache { kib: mib * 1024 }, &mut jobs);
+                assert_eq!(jobs.len() as u64, tiles.count() * (sums + applies));
+                for job in jobs {
+                    match job.role {
+                        Role::Apply => assert_eq!(summed[job.tile as usize], sums, "{mib} MiB"),
+                        _ => summed[job.tile as usize] += 1,
+                    }
+                }
+            }
+        }
+    }
+}
