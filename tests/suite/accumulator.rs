@@ -110,3 +110,15 @@ fn a_parameter_that_received_nothing_is_left_out_and_does_not_decay() -> Outcome
     assert_eq!(accumulator.get(1).unwrap().to_vec(&stream)?, [1.0]);
     Ok(())
 }
+
+#[test]
+fn zeros_that_stand_for_a_missing_gradient_come_with_a_warning() -> Outcome {
+    let stream = stream();
+    let (mut accumulator, grad) =
+        (GradAccumulator::new(&stream, [1, 1])?, Guarded::f32(&stream, &[1.0]));
+    accumulator.add(&stream, 1.0, [Some(&grad), None])?;
+    assert_warns_once(&["sum 1", "`received`"], || {
+        (0..2).for_each(|_| assert_eq!(sums(&stream, &accumulator), [1.0, 0.0]));
+    });
+    Ok(())
+}

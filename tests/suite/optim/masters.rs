@@ -68,3 +68,16 @@ fn reloading_after_a_load_keeps_what_was_restored() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+fn reloading_warns_when_it_drops_the_remainders_of_a_compact_format() {
+    let stream = stream();
+    let mut model = ones(&stream, DType::Bf16, Remainder, 1);
+    assert_warns_once(&["`refresh_params`"], || {
+        for _ in 0..2 {
+            model.step_with(&stream, 2e-4);
+            model.optimizer.reload_params(&stream, &model.params).unwrap();
+        }
+    });
+    assert_eq!(master(&stream, &model), [1.0]);
+}

@@ -11,6 +11,7 @@ mod model;
 mod parameter;
 mod property;
 mod values;
+mod warnings;
 
 use std::sync::LazyLock;
 
@@ -29,6 +30,7 @@ pub use self::model::{EVERY_STATE, Model, Options, group_of, read_state};
 pub use self::parameter::{Parameter, assert_same_parameters, state_type};
 pub use self::property::{COMPUTED_IN_F32, for_all, shapes, shapes_or_f64, staggered};
 pub use self::values::Values;
+pub use self::warnings::{assert_warns_once, warnings};
 
 /// What a test returns, so that it can use `?`.
 pub type Outcome = fusedstep::Result<()>;
