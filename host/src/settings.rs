@@ -1,6 +1,6 @@
 //! What every struct of settings shares: its shape, and the checks on its numbers and names.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Debug;
 
 use crate::{Error, Result};
@@ -86,12 +86,25 @@ pub fn unique<'a>(kind: &'static str, names: impl IntoIterator<Item = &'a String
     }
 }
 
-/// Where `name` is among `names`.
-pub fn position<'a>(
-    kind: &'static str,
-    names: impl IntoIterator<Item = &'a String>,
-    name: &str,
-) -> Result<usize> {
-    let index = names.into_iter().position(|candidate| candidate == name);
-    index.ok_or_else(|| Error::UnknownName { kind, name: name.into() })
+/// Finds a name's position in a list, in constant time. `kind` is what errors call the items.
+#[derive(Clone, Default)]
+pub struct NameIndex(HashMap<String, usize>);
+
+impl NameIndex {
+    /// For `names` that are known to be [`unique`].
+    pub fn of(names: &[String]) -> Self {
+        Self(names.iter().cloned().zip(0..).collect())
+    }
+
+    /// Gives `name` the next position.
+    pub fn push(&mut self, kind: &'static str, name: &str) -> Result<()> {
+        match self.0.insert(name.into(), self.0.len()) {
+            Some(_) => Err(Error::DuplicateName { kind, name: name.into() }),
+            None => Ok(()),
+        }
+    }
+
+    pub fn position(&self, kind: &'static str, name: &str) -> Result<usize> {
+        self.0.get(name).copied().ok_or_else(|| Error::UnknownName { kind, name: name.into() })
+    }
 }

@@ -42,6 +42,7 @@ pub use self::nccl::{Nccl, NcclId};
 pub(crate) use self::peers::{Fingerprint, Peers};
 pub(crate) use self::shares::Mode;
 use self::shares::Shares;
+use crate::plan::collect_tensors;
 use crate::{Error, Result, Stream, TensorMut, ViewMut, settings};
 
 /// The collective operations, as one rank calls them.
@@ -79,17 +80,21 @@ pub fn copy_from_first<'t>(
     ranks: &impl Communicator,
     tensors: impl IntoIterator<Item = impl Into<TensorMut<'t>>>,
 ) -> Result<()> {
-    let tensors: Vec<_> = tensors.into_iter().map(|tensor| tensor.into().0).collect();
-    let checked = tensors.iter().enumerate().try_for_each(|(index, given)| {
-        let tensor = format!("tensor {index}");
-        given.region.require_suits(stream, &tensor)?;
-        if given.contiguous { Ok(()) } else { Err(Error::NotContiguous { tensor }) }
+    let tensors = collect_tensors(tensors.into_iter().map(|tensor| tensor.into().0));
+    let checked = tensors.and_then(|tensors| {
+        for (index, given) in tensors.iter().enumerate() {
+            let tensor = format!("tensor {index}");
+            given.region.require_suits(stream, &tensor)?;
+            if !given.contiguous {
+                return Err(Error::NotContiguous { tensor });
+            }
+        }
+        let kinds: Vec<_> = tensors.iter().map(|tensor| (tensor.dtype(), tensor.len())).collect();
+        Ok((tensors, vec![Fingerprint::of("its tensors' order, lengths or types", kinds)]))
     });
-    let kinds: Vec<_> = tensors.iter().map(|tensor| (tensor.dtype(), tensor.len())).collect();
-    let prints = vec![Fingerprint::of("its tensors' order, lengths or types", kinds)];
     let ranks: &dyn Communicator = ranks;
     let peers = Peers::new(stream, ranks)?;
-    peers.agree(stream, "copy_from_first", checked.map(|()| ((), prints)))?;
+    let tensors = peers.agree(stream, "copy_from_first", checked)?;
 
     let mut views = tensors.iter().map(|tensor| (0, ViewMut::new(tensor.region.as_bytes())));
     ranks.broadcast(stream, &mut views)?;

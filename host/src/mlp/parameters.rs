@@ -6,11 +6,13 @@ use bytemuck::cast;
 
 use super::{Linear, Network};
 use crate::memory::Arena;
-use crate::{DType, Float, Result, Stream, TensorMut, TensorRef, View, bf16, f16, settings};
+use crate::settings::NameIndex;
+use crate::{DType, Float, Result, Stream, TensorMut, TensorRef, View, bf16, f16};
 
 pub struct Parameters<T> {
     layers: usize,
     names: Vec<String>,
+    indices: NameIndex,
     /// `[outputs, inputs]` or `[outputs]`.
     shapes: Vec<Vec<usize>>,
     values: Arena,
@@ -29,6 +31,7 @@ impl<T: Float> Parameters<T> {
         Ok(Self {
             layers: network.layers(),
             names: Vec::new(),
+            indices: NameIndex::default(),
             values: Arena::zeroed_as(stream, "an MLP's parameters", tensors())?,
             grads: Arena::zeroed_as(stream, "an MLP's gradients", tensors())?,
             shapes,
@@ -46,6 +49,7 @@ impl<T: Float> Parameters<T> {
             }
         };
         self.names = (0..self.shapes.len()).map(name).collect();
+        self.indices = NameIndex::of(&self.names);
     }
 
     pub fn names(&self) -> &[String] {
@@ -57,7 +61,7 @@ impl<T: Float> Parameters<T> {
     }
 
     pub fn position(&self, name: &str) -> Result<usize> {
-        settings::position("parameter", &self.names, name)
+        self.indices.position("parameter", name)
     }
 
     pub fn value(&self, index: usize) -> View<'_, T> {

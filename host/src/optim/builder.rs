@@ -21,6 +21,8 @@ use crate::{Error, GroupSettings, LossScale, LossScaler, Result, Stream, TensorR
 pub struct OptimizerBuilder<'a, A: GroupSettings> {
     stream: &'a Stream,
     groups: Vec<NewGroup<'a>>,
+    /// An error from `group`, which cannot return one. `build` does.
+    refused: Option<Error>,
     scale: Scale,
     /// `None` until the caller chooses, since the default depends on the algorithms.
     max_norm: Option<Option<f64>>,
@@ -38,6 +40,7 @@ impl<A: GroupSettings> Optimizer<A> {
         OptimizerBuilder {
             stream,
             groups: Vec::new(),
+            refused: None,
             scale: Scale::None,
             max_norm: None,
             format: StateFormat::Full,
@@ -61,7 +64,10 @@ impl<'a, A: GroupSettings> OptimizerBuilder<'a, A> {
         settings: A,
         params: impl IntoIterator<Item = (impl Into<String>, impl Into<TensorRef<'a>>)>,
     ) -> Self {
-        self.groups.push(NewGroup::new(name, settings, StateFormat::Full, params));
+        match NewGroup::new(name, settings, StateFormat::Full, params) {
+            Ok(group) => self.groups.push(group),
+            Err(error) => self.refused = Some(error),
+        }
         self
     }
 
@@ -162,6 +168,7 @@ impl<'a, A: GroupSettings> OptimizerBuilder<'a, A> {
 
     /// The part of [`Self::build`] that involves no other rank.
     fn build_here(mut self, peers: Option<&Peers>) -> Result<Optimizer<A>> {
+        self.refused.take().map_or(Ok(()), Err)?;
         self.assign_formats()?;
         let Self { stream, groups, average_decay, .. } = self;
         let registry = Registry::default().with(&groups)?;

@@ -58,7 +58,8 @@ impl<A: GroupSettings> Optimizer<A> {
         params: impl IntoIterator<Item = (impl Into<String>, impl Into<TensorRef<'t>>)>,
     ) -> Result<()> {
         self.model.plan.in_sequence(stream, "adding a group", |queue| queue.synchronize())?;
-        let grown = self.grown(stream, NewGroup::new(name, settings, format, params));
+        let group = NewGroup::new(name, settings, format, params);
+        let grown = group.and_then(|group| self.grown(stream, group));
         self.model = self.agree(stream, "add_group", grown)?;
         self.graphs.outdate(tables(&self.model, &self.control));
         Ok(())

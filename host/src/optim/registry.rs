@@ -1,6 +1,5 @@
 //! An optimizer's groups and parameters, by position and by name.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
@@ -9,6 +8,8 @@ use fusedstep_kernels::abi::Operand;
 use super::format::{Kept, StateFormat};
 use crate::algorithm::Erased;
 use crate::memory::{Allocation, Owner, Region, Shape};
+use crate::plan::collect_tensors;
+use crate::settings::NameIndex;
 use crate::{DType, Error, GroupSettings, Result, Stream, TensorRef};
 
 /// A group as the caller describes it.
@@ -25,9 +26,10 @@ impl<'a> NewGroup<'a> {
         settings: impl GroupSettings,
         format: StateFormat,
         params: impl IntoIterator<Item = (impl Into<String>, impl Into<TensorRef<'a>>)>,
-    ) -> Self {
-        let params = params.into_iter().map(|(name, param)| (name.into(), param.into())).collect();
-        Self { name: name.into(), settings: settings.into_erased(), format, params }
+    ) -> Result<Self> {
+        let params = params.into_iter().map(|(name, param)| (name.into(), param.into()));
+        let params = collect_tensors(params)?;
+        Ok(Self { name: name.into(), settings: settings.into_erased(), format, params })
     }
 
     /// The parameters of all `groups`, in order.
@@ -89,8 +91,8 @@ pub struct Registry {
     pub allocations: Vec<Weak<Allocation>>,
     /// How many parameters there were after the build, and after each group that was added later.
     pub additions: Vec<usize>,
-    group_indices: HashMap<String, usize>,
-    param_indices: HashMap<String, usize>,
+    group_indices: NameIndex,
+    param_indices: NameIndex,
 }
 
 impl Registry {
@@ -99,11 +101,11 @@ impl Registry {
         let mut all = self.clone();
         for NewGroup { name, settings, format, params } in groups {
             let (group, first) = (all.groups.len(), all.params.len());
-            insert(&mut all.group_indices, "group", name)?;
+            all.group_indices.push("group", name)?;
             settings.check().map_err(in_group(name))?;
             let kept = Kept { format: *format, states: settings.used_states() };
             for (name, param) in params {
-                insert(&mut all.param_indices, "parameter", name)?;
+                all.param_indices.push("parameter", name)?;
                 kept.check(name, param.dtype(), settings.facts())?;
                 let (dtype, len, shape) = (param.dtype(), param.len(), param.shape);
                 all.params.push(Param { group, dtype, len, shape, operand: Operand::ABSENT });
@@ -129,11 +131,11 @@ impl Registry {
     }
 
     pub fn group_index(&self, name: &str) -> Result<usize> {
-        find(&self.group_indices, "group", name)
+        self.group_indices.position("group", name)
     }
 
     pub fn param_index(&self, name: &str) -> Result<usize> {
-        find(&self.param_indices, "parameter", name)
+        self.param_indices.position("parameter", name)
     }
 
     /// What the group of parameter number `param` keeps.
@@ -152,15 +154,4 @@ pub fn in_group(group: &str) -> impl Fn(Error) -> Error {
         },
         other => other,
     }
-}
-
-fn insert(indices: &mut HashMap<String, usize>, kind: &'static str, name: &str) -> Result<()> {
-    match indices.insert(name.into(), indices.len()) {
-        Some(_) => Err(Error::DuplicateName { kind, name: name.into() }),
-        None => Ok(()),
-    }
-}
-
-fn find(indices: &HashMap<String, usize>, kind: &'static str, name: &str) -> Result<usize> {
-    indices.get(name).copied().ok_or_else(|| Error::UnknownName { kind, name: name.into() })
 }

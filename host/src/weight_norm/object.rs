@@ -5,6 +5,7 @@ use std::fmt;
 use super::ops::{Roles, check_epsilon};
 use super::{Backward, Forward, Layer, WeightNormPlan};
 use crate::memory::Arena;
+use crate::settings::NameIndex;
 use crate::{Error, Float, Result, Stream, TensorMut, TensorRef, View, settings};
 
 /// A model's weight-normed layers. It keeps their norms from the forward pass for the backward one.
@@ -13,6 +14,7 @@ use crate::{Error, Float, Result, Stream, TensorMut, TensorRef, View, settings};
 /// captured in a [`Graph`](crate::Graph). See the [module's example](super).
 pub struct WeightNorm {
     plan: WeightNormPlan,
+    indices: NameIndex,
     norms: Arena,
     epsilon: f64,
     has_norms: bool,
@@ -70,7 +72,7 @@ impl WeightNorm {
 
     /// A layer's norms from the last forward pass. `T` is its [`norm_dtype`](Layer::norm_dtype).
     pub fn norms<T: Float>(&self, layer: &str) -> Result<View<'_, T>> {
-        let index = settings::position("layer", self.plan.names(), layer)?;
+        let index = self.indices.position("layer", layer)?;
         if T::DTYPE != self.plan.layers()[index].norm_dtype() {
             let tensor = format!("the type asked for the norms of `{layer}`");
             return Err(Error::WrongType {
@@ -120,6 +122,12 @@ impl WeightNormBuilder<'_> {
         let plan = WeightNormPlan::named(self.stream, "the weight norm", self.layers, self.names)?;
         let norms = plan.layers().iter().map(|layer| (layer.norm_dtype(), layer.slices()));
         let norms = Arena::zeroed_as(self.stream, "weight norm's norms", norms)?;
-        Ok(WeightNorm { plan, norms, epsilon, has_norms: false })
+        Ok(WeightNorm {
+            indices: NameIndex::of(plan.names()),
+            plan,
+            norms,
+            epsilon,
+            has_norms: false,
+        })
     }
 }
