@@ -228,7 +228,7 @@ fn thin_batches(device: &Device) {
     }
 }
 
-/// Makes each function a test on the emulator, and one on a GPU that `--include-ignored` runs.
+/// Makes each function a test on the emulator, and with the `cuda` feature one on a GPU too.
 macro_rules! on_both_back_ends {
     ($($test:ident),+) => {
         mod emulated {$(

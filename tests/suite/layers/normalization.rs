@@ -96,7 +96,9 @@ fn shapes() -> impl Strategy<Value = (usize, usize)> {
 fn both_passes_match_the_reference() {
     let cases = (shapes(), placements::<7>(), any::<[bool; 9]>());
     for_all(80, cases, |((rows, width), at, choices), values| {
-        let [centred, has_weight, has_bias, gemma, wide, adds, wanted @ ..] = choices;
+        let [centred, has_weight, has_bias, gemma, wide, adds, wants_dx, wants_dw, wants_db] =
+            choices;
+        let wanted = [wants_dx, wants_dw && has_weight, wants_db];
         let offset = if gemma && has_weight { 1.0 } else { 0.0 };
         let (stream, options) = (stream(), Options { offset, ..Options::new(centred, width) });
         let (layer, dtype, len) = (options.layer(), at[0].dtype, rows * width);
@@ -281,13 +283,15 @@ fn both_passes_replay_from_a_graph() -> Outcome {
     let (stream, mut values, layer) =
         (private_stream(), Values::new(0), Normalization::layer_norm(24));
     let [x, dy] = [(); 2].map(|()| values.tensor(&stream, DType::F16, 5 * 24));
+    let weight = values.tensor(&stream, DType::F32, 24);
     let mut scratch = Scratch::new(&stream, layer.scratch_bytes(5)?);
     let outputs = [(DType::F16, 120), (DType::F32, 10), (DType::F16, 120), (DType::F32, 24)];
     let outputs = outputs.map(|(dtype, len)| Guarded::output(&stream, dtype, len));
     assert_replays(&stream, outputs, |stream, [y, statistics, dx, dw]| {
-        layer.forward(stream, NormalizationForward::new(&x, y).statistics(&mut *statistics))?;
-        let tensors = NormalizationBackward::new(&x, &*statistics, &dy).dx(dx).dweight(dw);
-        layer.backward(stream, tensors.scratch(scratch.view_mut()))
+        let tensors = NormalizationForward::new(&x, y).weight(&weight);
+        layer.forward(stream, tensors.statistics(&mut *statistics))?;
+        let tensors = NormalizationBackward::new(&x, &*statistics, &dy).weight(&weight);
+        layer.backward(stream, tensors.dx(dx).dweight(dw).scratch(scratch.view_mut()))
     })
 }
 
@@ -314,9 +318,11 @@ fn bad_arguments_are_refused_before_anything_is_written() {
     let result = layer.backward(&stream, NormalizationBackward::new(&x, &short, &x).dx(&mut y));
     assert_refused!(result, LengthMismatch, "`statistics`");
     let tensors = NormalizationBackward::new(&x, &saved, &x).dx(&mut y).dweight(&mut dw);
+    assert_refused!(layer.backward(&stream, tensors), MissingTensor, "`weight`");
+    let tensors = NormalizationBackward::new(&x, &saved, &x).dx(&mut y).dbias(&mut dw);
     assert_refused!(layer.backward(&stream, tensors), MissingTensor, "`scratch`");
     let mut scratch = Scratch::new(&stream, layer.scratch_bytes(2).unwrap() - 1);
-    let tensors = NormalizationBackward::new(&x, &saved, &x).dx(&mut y).dweight(&mut dw);
+    let tensors = NormalizationBackward::new(&x, &saved, &x).dx(&mut y).dbias(&mut dw);
     assert_refused!(
         layer.backward(&stream, tensors.scratch(scratch.view_mut())),
         LengthMismatch,
@@ -339,6 +345,7 @@ mod huge {
             ending_with::<bf16>(stream, HUGE_LEN, &[]),
         );
         let mut statistics = Buffer::zeroed(stream, layer.statistics_len(rows))?;
+        let ones = Guarded::new(stream, DType::F32, &vec![1.0; width]);
         let mut dw = f32_output(stream, width);
         let mut scratch = Scratch::new(stream, layer.scratch_bytes(rows)?);
         let ([y, dx, exact_dw, _], _) =
@@ -347,8 +354,8 @@ mod huge {
         layer
             .forward(stream, NormalizationForward::new(&x, &mut out).statistics(&mut statistics))?;
         assert_ends_with(stream, out.view(), &y);
-        let tensors = NormalizationBackward::new(&x, &statistics, &x).dx(&mut out).dweight(&mut dw);
-        layer.backward(stream, tensors.scratch(scratch.view_mut()))?;
+        let tensors = NormalizationBackward::new(&x, &statistics, &x).weight(&ones).dx(&mut out);
+        layer.backward(stream, tensors.dweight(&mut dw).scratch(scratch.view_mut()))?;
         assert_ends_with(stream, out.view(), &dx);
         assert_close("dw", DType::F32, &dw.read(stream), &exact_dw);
         Ok(())

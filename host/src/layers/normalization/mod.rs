@@ -131,6 +131,10 @@ impl Normalization {
     pub fn backward(&self, stream: &Stream, tensors: NormalizationBackward<'_>) -> Result<()> {
         let NormalizationBackward { x, statistics, dy, weight, dsum, dx, dweight, dbias, scratch } =
             tensors;
+        // Otherwise a forgotten weight would give a wrong `dx`.
+        if dweight.is_some() && weight.is_none() {
+            return Err(Error::MissingTensor { tensor: "`weight`".into() });
+        }
         let (dtype, len) = (x.dtype(), x.len());
         let (kernel, args, totals) = Checker::run(stream, |check| {
             let (x, shape) = self.check_input(check, x)?;

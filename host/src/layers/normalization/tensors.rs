@@ -90,7 +90,8 @@ impl<'a> NormalizationBackward<'a> {
         dsum: MaybeTensor<'a>,
         /// Receives the gradient of `x`, which is also that of the residual.
         dx: MaybeTensorMut<'a>,
-        /// Receives the weight's gradient. It needs [`scratch`](Self::scratch).
+        /// Receives the weight's gradient. It needs the [`weight`](Self::weight) and
+        /// [`scratch`](Self::scratch).
         dweight: MaybeTensorMut<'a>,
         /// Receives the bias's gradient. It needs [`scratch`](Self::scratch).
         dbias: MaybeTensorMut<'a>,
