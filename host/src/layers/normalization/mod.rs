@@ -5,8 +5,8 @@ mod partials;
 mod tensors;
 
 use fusedstep_kernels::abi::{
-    ColumnTotalsArgs, Gain, NORM_FORWARD_LIMITS, NormBackwardArgs, NormForwardArgs, Operand,
-    RowLimits, Rows, norm_backward_limits,
+    ColumnTotalsArgs, Gain, NORM_FORWARD_LIMITS, NormBackwardArgs, NormForwardArgs, Operand, Rows,
+    norm_backward_limits,
 };
 use fusedstep_kernels::list;
 

@@ -165,10 +165,10 @@ impl<
         place: &Place<N>,
         values: Values<f32, N>,
     ) -> [f32; N] {
-        // SAFETY: the trait's conditions.
         let [normalized, q] = if WHOLE {
             state.kept[place.pack as usize]
         } else {
+            // SAFETY: the trait's conditions.
             unsafe { self.terms(place, values) }
         };
         let dx = from_fn(|i| self.statistics.input_grad(normalized[i], q[i], state.sums));
