@@ -17,6 +17,7 @@ pub use buffer::Buffer;
 pub use element::{DType, Element, Float};
 pub(crate) use mirrored::{Mirrored, Upload};
 pub(crate) use shape::Shape;
+pub(crate) use tensor::Shapeless;
 pub use tensor::{MaybeTensor, MaybeTensorMut, TensorMut, TensorRef};
 pub(crate) use view::{Owner, Region};
 pub use view::{View, ViewMut};

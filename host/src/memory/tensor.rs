@@ -19,6 +19,11 @@ impl<'a> TensorRef<'a> {
         Self { region, contiguous: true, shape: Shape::UNKNOWN }
     }
 
+    #[inline]
+    pub(crate) fn shapeless(self) -> Shapeless<'a> {
+        Shapeless { region: self.region, contiguous: self.contiguous }
+    }
+
     /// The element type.
     pub fn dtype(&self) -> DType {
         self.region.dtype
@@ -96,6 +101,20 @@ impl TensorMut<'_> {
     #[must_use]
     pub fn with_shape(self, shape: &[usize]) -> Self {
         Self(self.0.with_shape(shape))
+    }
+}
+
+/// A [`TensorRef`] without the room for a shape.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shapeless<'a> {
+    region: Region<'a>,
+    contiguous: bool,
+}
+
+impl<'a> Shapeless<'a> {
+    #[inline]
+    pub(crate) fn tensor(self) -> TensorRef<'a> {
+        TensorRef { contiguous: self.contiguous, ..TensorRef::flat(self.region) }
     }
 }
 

@@ -21,32 +21,33 @@ use super::state::Storage;
 use crate::algorithm::columns;
 use crate::check::{Access, Types};
 use crate::distributed::{Communicator, Exchange, Mode};
-use crate::memory::Array;
+use crate::memory::{Array, Shapeless};
 use crate::plan::{Call, Launcher, Slot};
 use crate::{GroupSettings, MaybeTensor, Result, Stream, TensorMut, TensorRef, ViewMut};
 
 /// One parameter and its gradient, for [`Optimizer::step`].
 #[derive(Debug)]
 pub struct Update<'a> {
-    param: TensorMut<'a>,
-    grad: Option<TensorRef<'a>>,
+    // A step needs no shapes, which would nearly double what it copies for each parameter.
+    param: Shapeless<'a>,
+    grad: Option<Shapeless<'a>>,
 }
 
 impl<'a> Update<'a> {
     /// A parameter with a gradient, which may be `f32`, `f16` or `bf16` whatever the parameter is.
     pub fn new(param: impl Into<TensorMut<'a>>, grad: impl Into<TensorRef<'a>>) -> Self {
-        Self { param: param.into(), grad: Some(grad.into()) }
+        Self::maybe(param, MaybeTensor(Some(grad.into())))
     }
 
     /// A parameter with no gradient this step. It, its state and its step count stay as they are.
     pub fn without_grad(param: impl Into<TensorMut<'a>>) -> Self {
-        Self { param: param.into(), grad: None }
+        Self::maybe(param, MaybeTensor(None))
     }
 
     /// [`new`](Self::new) for a gradient that is `Some`, and otherwise
     /// [`without_grad`](Self::without_grad).
     pub fn maybe(param: impl Into<TensorMut<'a>>, grad: impl Into<MaybeTensor<'a>>) -> Self {
-        Self { param: param.into(), grad: grad.into().0 }
+        Self { param: param.into().0.shapeless(), grad: grad.into().0.map(TensorRef::shapeless) }
     }
 }
 
@@ -270,10 +271,9 @@ fn check_updates<'c, 't>(
     updates: impl IntoIterator<Item = Update<'t>>,
 ) -> Result<Call<'c>> {
     call.each(updates, |call, Update { param, grad }| {
-        check_unmoved(call, registered, param.0)?;
-        let grad =
-            grad.map(|grad| call.check("grad", grad, Types::UpToF32, Access::Read)).transpose()?;
-        call.set(grads, grad.unwrap_or(Operand::ABSENT));
+        check_unmoved(call, registered, param.tensor())?;
+        let grad = grad.map(|grad| call.check("grad", grad.tensor(), Types::UpToF32, Access::Read));
+        call.set(grads, grad.transpose()?.unwrap_or(Operand::ABSENT));
         Ok(())
     })?;
     Ok(call)
