@@ -12,6 +12,8 @@ pub const UPDATE: Bounds = UpdateTiling::bounds(5);
 /// Kernels that keep a moving average hold one more pack, so they get more registers and fewer
 /// blocks. The extra load keeps about as many bytes in flight. Chosen by counting, not measured.
 pub const AVERAGED_UPDATE: Bounds = UpdateTiling::bounds(4);
+/// With the registers of five blocks, this one spills on `sm_120`.
+pub const SGD_REMAINDER: Bounds = UpdateTiling::bounds(4);
 pub const UPDATE_F64: Bounds = UpdateTiling::bounds(2);
 
 /// With `bf16` moments, eight elements make a 16-byte access of each of five tensors.

@@ -46,7 +46,7 @@ kernels! {
     }
     /// SGD with a remainder for master weights.
     sgd_remainder {
-        update(CompactArgs<SgdStep>) = remainder::<_, false>, UPDATE;
+        update(CompactArgs<SgdStep>) = remainder::<_, false>, SGD_REMAINDER;
     }
     /// SGD with a remainder and `bf16` moments.
     sgd_bf16_moments {

@@ -11,7 +11,7 @@ use crate::collective::held::{Place, StripTensors, Values};
 use crate::collective::pack::Pack;
 use crate::collective::rows::{Packing, Row, RowRule, Team, reduce_and_map};
 use crate::collective::strip::Strip;
-use crate::device::{Reuse, thread};
+use crate::device::{Reuse, afresh, thread};
 use crate::rules::weight_norm::{Factors, Pass};
 use crate::rules::{Real, Stored};
 
@@ -76,7 +76,7 @@ impl<R: Real, S: Stored<Real = R>, const N: usize, const BACKWARD: bool> RowRule
     #[inline(always)]
     unsafe fn load_extra(&self) -> SliceInputs {
         // SAFETY: the layer has a slice for each row.
-        self.row.index.map_or([Pack::ZERO; 2], |slice| unsafe { self.layer.load_slice(slice) })
+        self.row.index.map_or([Pack::ZERO; 2], |slice| unsafe { self.layer.slice_loader()(slice) })
     }
 
     #[inline(always)]
@@ -116,11 +116,14 @@ pub unsafe fn short_rows<S: Stored, const N: usize, const BACKWARD: bool>(args: 
         let (first_row, len) = (u64::from(block) * u64::from(rows_per_block), segments.inner);
         let count = (rows - first_row).min(rows_per_block.into()) as u32;
         let (start, run) = (first_row * u64::from(len.value), 0..count * len.value);
-        let strip = Strip::<N, ROW_PACKS>::along(start, run, rank, threads, layer.is_aligned());
+        let aligned = layer.is_aligned();
+        // It is worked out again for the results, since holding it spills on `sm_120`.
+        let strip =
+            || Strip::<N, ROW_PACKS>::along(start, run.clone(), afresh(rank), threads, aligned);
 
         let post_inputs =
             || SliceTable::post_inputs(&layer, count, |row| first_row + u64::from(row));
-        let (held, ()) = layer.scan(&strip, Reuse::Never, post_inputs, |place, [v, dw]| {
+        let (held, ()) = layer.scan(&strip(), Reuse::Never, post_inputs, |place, [v, dw]| {
             for i in 0..N {
                 let term = Pass::<BACKWARD>::absorb(S::Real::ZERO, v[i], dw[i]);
                 SliceTable::<_, BACKWARD>::post_sum(position(place.pack, i), term);
@@ -130,7 +133,7 @@ pub unsafe fn short_rows<S: Stored, const N: usize, const BACKWARD: bool>(args: 
             SliceTable::settle(&layer, row, total, Some(first_row + u64::from(row)));
         });
         thread::sync_threads();
-        layer.apply(&held, &strip, 0..N as u32, |place, [v, dw]| {
+        layer.apply(&held, &strip(), 0..N as u32, |place, [v, dw]| {
             from_fn(|i| {
                 let row = len.divide(position(place.pack, i)).0.min(count - 1);
                 Pass::<BACKWARD>::apply(SliceTable::<_, BACKWARD>::factors(row), v[i], dw[i])

@@ -49,20 +49,27 @@ impl<R: Real, const BACKWARD: bool> SliceTable<R, BACKWARD> {
         count: u32,
         in_layer: impl Fn(u32) -> u64,
     ) {
-        let slice_of = |turn: usize| thread::thread_idx_x() + turn as u32 * TILE_THREADS;
+        let first = thread::thread_idx_x();
+        if first >= count {
+            return;
+        }
+        // All that differs between turns is a constant, so that a turn needs no registers but its loads'.
+        let offset = |turn: usize| turn as u32 * TILE_THREADS;
+        // SAFETY: the caller's conditions.
+        let load = unsafe { layer.slice_loader() };
         let mut inputs = [[Pack::ZERO; 2]; SLICES_PER_THREAD];
         for turn in 0..SLICES_PER_THREAD {
-            if slice_of(turn) < count {
-                // SAFETY: the caller's conditions.
-                inputs[turn] = unsafe { layer.load_slice(in_layer(slice_of(turn))) };
+            if offset(turn) < count - first {
+                inputs[turn] = load(in_layer(first + offset(turn)));
             }
         }
         for turn in 0..SLICES_PER_THREAD {
-            if slice_of(turn) < count {
+            if offset(turn) < count - first {
                 let [scale, projection] =
                     LayerTensors::<S, N, BACKWARD>::decode_slice(inputs[turn]);
+                let place = padded(first) + padded(offset(turn));
                 // SAFETY: the caller's conditions, and this thread alone has the slice.
-                unsafe { Self::set_factors(slice_of(turn), Factors { scale, projection }) };
+                unsafe { Self::set_factors(place, Factors { scale, projection }) };
             }
         }
     }
@@ -122,7 +129,7 @@ impl<R: Real, const BACKWARD: bool> SliceTable<R, BACKWARD> {
         // SAFETY: the caller's conditions.
         unsafe {
             let Factors { scale: gain, projection: norm } = Self::factors(slice);
-            Self::set_factors(slice, layer.settle(total, [gain, norm], publish));
+            Self::set_factors(padded(slice), layer.settle(total, [gain, norm], publish));
         }
     }
 
@@ -138,15 +145,17 @@ impl<R: Real, const BACKWARD: bool> SliceTable<R, BACKWARD> {
         }
     }
 
+    /// `place` is a slice's padded number.
+    ///
     /// # Safety
     /// No other thread uses the slice between the last barrier and the next.
     #[inline(always)]
-    unsafe fn set_factors(slice: u32, factors: Factors<R>) {
+    unsafe fn set_factors(place: u32, factors: Factors<R>) {
         // SAFETY: the caller's condition.
         unsafe {
-            store_shared(SCALES + padded(slice), factors.scale);
+            store_shared(SCALES + place, factors.scale);
             if BACKWARD {
-                store_shared(PROJECTIONS + padded(slice), factors.projection);
+                store_shared(PROJECTIONS + place, factors.projection);
             }
         }
     }

@@ -87,16 +87,17 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const BACKWARD: bool>
         Pack::<N>::are_aligned::<R, 3>([v, if BACKWARD { dw } else { v }, out])
     }
 
-    /// Starts reading a slice's gain and saved norm.
+    /// A function that starts reading a slice's gain and saved norm. It fetches their addresses once,
+    /// for all of its calls.
     ///
     /// # Safety
-    /// The layer has this slice.
+    /// The layer has each slice that the function is given.
     #[inline(always)]
-    pub unsafe fn load_slice(&self, slice: u64) -> SliceInputs {
+    pub unsafe fn slice_loader(&self) -> impl Fn(u64) -> SliceInputs {
         let WeightTensors { gain, norms, .. } = self.tensors();
         let norms = if BACKWARD { norms } else { Operand::ABSENT };
         // SAFETY: the caller's condition; single elements are always aligned.
-        unsafe { [Pack::load::<R>(gain, slice), Pack::load::<R>(norms, slice)] }
+        move |slice| unsafe { [Pack::load::<R>(gain, slice), Pack::load::<R>(norms, slice)] }
     }
 
     /// The gain and the saved norm.
