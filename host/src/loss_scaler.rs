@@ -72,11 +72,17 @@ pub struct ScalerStatus {
 impl LossScaler {
     /// A scaler with these settings. It compiles the kernels and waits for `stream`.
     pub fn new(stream: &Stream, settings: LossScale) -> Result<Self> {
-        let scaler = settings.to_scaler()?;
+        let scaler = Self::for_optimizer(stream, settings)?;
         let unscale = [&list::scale::apply.entry, &list::scale_f64::apply.entry];
         for kernel in unscale.into_iter().chain([&list::control::update_scaler.entry]) {
             stream.device().backend().load(kernel)?;
         }
+        Ok(scaler)
+    }
+
+    /// Compiles nothing, because an optimizer's own kernels unscale and move its scale.
+    pub(crate) fn for_optimizer(stream: &Stream, settings: LossScale) -> Result<Self> {
+        let scaler = settings.to_scaler()?;
         Ok(Self {
             cell: Arc::new(Array::from_slice(stream, "a loss scaler", &[scaler])?),
             unscaled: Unscaled::No,

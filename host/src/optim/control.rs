@@ -72,8 +72,10 @@ impl Control {
         const WHAT: &str = "the optimizer's tables";
         let steering = knobs.to_steering()?;
         let (scaler, scaling) = match scale {
-            Scale::None => (LossScaler::new(stream, LossScale::fixed(1.0))?, Scaling::None),
-            Scale::Own(settings) => (LossScaler::new(stream, settings)?, Scaling::Own),
+            Scale::None => {
+                (LossScaler::for_optimizer(stream, LossScale::fixed(1.0))?, Scaling::None)
+            }
+            Scale::Own(settings) => (LossScaler::for_optimizer(stream, settings)?, Scaling::Own),
             Scale::Shared(scaler) => (scaler, Scaling::Shared),
         };
         Ok(Self {
