@@ -117,9 +117,11 @@ pub unsafe fn short_rows<S: Stored, const N: usize, const BACKWARD: bool>(args: 
         let count = (rows - first_row).min(rows_per_block.into()) as u32;
         let (start, run) = (first_row * u64::from(len.value), 0..count * len.value);
         let aligned = layer.is_aligned();
-        // It is worked out again for the results, since holding it spills on `sm_120`.
-        let strip =
-            || Strip::<N, ROW_PACKS>::along(start, run.clone(), afresh(rank), threads, aligned);
+        // The backward pass works it out again for the results, since holding it spills on `sm_120`.
+        let strip = || {
+            let rank = if BACKWARD { afresh(rank) } else { rank };
+            Strip::<N, ROW_PACKS>::along(start, run.clone(), rank, threads, aligned)
+        };
 
         let post_inputs =
             || SliceTable::post_inputs(&layer, count, |row| first_row + u64::from(row));
