@@ -88,6 +88,7 @@ unsafe extern "C" {
     pub safe fn cuStreamCreate(stream: &mut Handle, flags: c_uint) -> Status;
     pub fn cuStreamDestroy_v2(stream: Handle) -> Status;
     pub fn cuStreamGetCtx(stream: Handle, context: &mut Handle) -> Status;
+    pub fn cuStreamQuery(stream: Handle) -> Status;
     pub fn cuStreamSynchronize(stream: Handle) -> Status;
     pub fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint) -> Status;
     pub fn cuStreamIsCapturing(stream: Handle, status: &mut c_uint) -> Status;

@@ -56,20 +56,33 @@ impl Staging {
         (target, source): (u64, *const u8),
         bytes: usize,
     ) -> Result<()> {
+        // SAFETY: the caller's conditions.
+        let unstaged = |done: usize| unsafe {
+            call!(cuMemcpyHtoDAsync_v2(
+                target + done as u64,
+                source.add(done),
+                bytes - done,
+                stream
+            ))
+        };
+        // An idle stream has nothing to wait for, and the driver's own staging is quicker.
+        // SAFETY: the stream is live.
+        if unsafe { driver::cuStreamQuery(stream) }.0 == 0 {
+            return unstaged(0);
+        }
         for done in (0..bytes).step_by(SLOT_BYTES) {
             let (target, piece) = (target + done as u64, SLOT_BYTES.min(bytes - done));
             let slot = self.slots[self.next.fetch_add(1, Ordering::Relaxed) % SLOTS].try_lock();
             // SAFETY: the caller's conditions. A piece fits in a slot, the lock keeps other threads
             // out of that, and its event shows that the device has finished reading it.
             unsafe {
-                let source = source.add(done);
                 let Some(slot) = slot.ok().filter(|slot| driver::cuEventQuery(slot.copied).0 == 0)
                 else {
                     // The host is a whole ring of uploads ahead of the device. The driver stages
                     // the rest itself, and may wait to do so.
-                    return call!(cuMemcpyHtoDAsync_v2(target, source, bytes - done, stream));
+                    return unstaged(done);
                 };
-                ptr::copy_nonoverlapping(source, slot.bytes, piece);
+                ptr::copy_nonoverlapping(source.add(done), slot.bytes, piece);
                 call!(cuMemcpyHtoDAsync_v2(target, slot.bytes, piece, stream))?;
                 call!(cuEventRecord(slot.copied, stream))?;
             }
