@@ -1,6 +1,8 @@
 //! Lends candle's stream and tensors to fusedstep. All the crate's unsafe code is here.
 
 #[cfg(feature = "cuda")]
+mod contiguous;
+#[cfg(feature = "cuda")]
 mod cuda;
 mod loan;
 mod locks;
@@ -12,6 +14,8 @@ use std::{array, mem};
 use candle_core::{CpuStorage, DType, Device, DeviceLocation, Shape, Storage, Tensor};
 use fusedstep::{Stream, TensorMut, TensorRef};
 
+#[cfg(feature = "cuda")]
+pub use self::contiguous::ContiguousI32;
 pub use self::loan::{Input, Loan, Output};
 use self::locks::{Access, Guard};
 use self::memory::Memory;

@@ -83,6 +83,10 @@ impl Arguments {
             let (tensor, found) = (self.describe(name), tensor.dtype());
             return Err(Error::ArgumentType { tensor, found, expected });
         }
+        #[cfg(feature = "cuda")]
+        if tensor.device().is_cuda() && tensor.dtype() == DType::I32 && !tensor.is_contiguous() {
+            return Ok(tensor.apply_op1_no_bwd(&crate::bridge::ContiguousI32)?);
+        }
         Ok(tensor.contiguous()?)
     }
 }

@@ -86,14 +86,25 @@ fn the_rotary_module_makes_the_usual_angles_from_any_start() -> Outcome {
 fn the_embedding_matches_candles_for_each_type_of_id() -> Outcome {
     // Transposed, so that they are not contiguous.
     let ids = |device: &Device| Tensor::new(&[[4_u32, 0, 4], [2, 4, 4]], device)?.t();
-    [DType::U32, DType::I64, DType::U8].into_iter().try_for_each(|dtype| {
+    [DType::U32, DType::I64, DType::I32, DType::U8].into_iter().try_for_each(|dtype| {
         let ours = |x: &[Tensor]| {
-            let ids = ids(x[0].device())?.t()?.to_dtype(dtype)?.t()?;
+            let ids = ids(&Device::Cpu)?.t()?.to_dtype(dtype)?.to_device(x[0].device())?.t()?;
             Embedding::new(x[0].clone(), 8).forward(&ids)
         };
         assert_matches(&[&[5, 8]], ours, |x| {
             candle_nn::Embedding::new(x[0].clone(), 8).forward(&ids(&Device::Cpu)?)
         })
+    })
+}
+
+#[test]
+fn a_column_of_i32_ids_is_read_where_it_lies() -> Outcome {
+    on_each_path(|device, _| {
+        let table = Tensor::new(&[[10.0_f32], [20.0], [30.0]], device)?;
+        let ids = Tensor::new(&[[9, 2], [9, 0], [9, 1]], device)?.narrow(1, 1, 1)?;
+        assert_eq!(ids.dtype(), DType::I32);
+        assert_eq!(values(&ops::embedding(&table, &ids)?)?, [30.0, 10.0, 20.0]);
+        Ok(())
     })
 }
 
