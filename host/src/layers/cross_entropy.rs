@@ -4,9 +4,9 @@ use fusedstep_kernels::abi::{self, CountLabelsArgs, Format, Labels, Ptr, WIDE_LO
 use fusedstep_kernels::list;
 use fusedstep_kernels::rules::cross_entropy::LossSettings;
 
-use super::optional::optional_tensors;
 use crate::check::{self, Checker, Types};
 use crate::loss::{self, LossKernel, LossRows, NO_LABEL};
+use crate::memory::optional_tensors;
 use crate::ops::Scalar;
 use crate::{MaybeTensorMut, Result, Stream, TensorMut, TensorRef, View, ViewMut, rows, settings};
 

@@ -4,10 +4,10 @@ use fusedstep_kernels::abi::{Activate, ActivationGrad, Format, Identity, MAX_EXT
 
 use super::element_wise::at_most;
 use super::matrices::{SPLIT_LIMITS, checked_extent, packed};
-use super::optional::optional_tensors;
 use crate::check::{self, Checker, Types};
 use crate::dense::{DenseKernels, Splits};
 use crate::gemm::{Cursor, Gemm};
+use crate::memory::optional_tensors;
 use crate::{MaybeTensor, MaybeTensorMut, Result, Stream, TensorMut, TensorRef, ViewMut};
 
 /// The tensors of a [`Dense`] layer's forward pass, all of one type.

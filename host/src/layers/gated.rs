@@ -5,8 +5,8 @@ use fusedstep_kernels::list::{gated_bf16, gated_f16, gated_f32};
 use fusedstep_kernels::rules::gated::Gate;
 
 use super::element_wise::launch_over;
-use super::optional::optional_tensors;
 use crate::check::{Checker, Types};
+use crate::memory::optional_tensors;
 use crate::{MaybeTensorMut, Result, Stream, TensorMut, TensorRef};
 
 /// The tensors of a [`Gated`] activation's forward pass, all of one type and length.

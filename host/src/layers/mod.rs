@@ -15,7 +15,6 @@ mod gated;
 mod linear_cross_entropy;
 mod matrices;
 mod normalization;
-mod optional;
 mod rotary;
 mod softmax;
 

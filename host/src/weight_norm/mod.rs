@@ -34,8 +34,10 @@ mod ops;
 mod order;
 mod sizes;
 mod strategy;
+mod tensors;
 mod tiles;
 
 pub use layer::{Axis, Layer};
 pub use object::{WeightNorm, WeightNormBuilder};
-pub use ops::{Backward, Forward, WeightNormBackward, WeightNormForward, WeightNormPlan};
+pub use ops::{WeightNormBackward, WeightNormForward, WeightNormPlan};
+pub use tensors::{Backward, Forward, PartialBackward};

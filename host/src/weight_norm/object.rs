@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use super::ops::{Roles, check_epsilon};
-use super::{Backward, Forward, Layer, WeightNormPlan};
+use super::ops::check_epsilon;
+use super::tensors::Roles;
+use super::{Backward, Forward, Layer, PartialBackward, WeightNormPlan};
 use crate::memory::Arena;
 use crate::settings::NameIndex;
 use crate::{Error, Float, Result, Stream, TensorMut, TensorRef, View, settings};
@@ -66,7 +67,7 @@ impl WeightNorm {
             return Err(Error::BackwardBeforeForward);
         }
         self.plan.run(stream, true, 0.0, layers, |tensors, index| {
-            tensors.roles(self.norms.tensor(index))
+            PartialBackward::from(tensors).roles(self.norms.tensor(index))
         })
     }
 

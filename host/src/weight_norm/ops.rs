@@ -2,65 +2,14 @@
 
 use std::fmt;
 
-use fusedstep_kernels::abi::{Operand, WeightTensors};
+use fusedstep_kernels::abi::Operand;
 
 use super::Layer;
 use super::batches::{Batches, SLOTS};
 use super::layer::check_bytes;
+use super::tensors::{Backward, Forward, PartialBackward, Roles};
 use crate::plan::{Access, Roster, Types};
 use crate::{Result, Stream, TensorMut, TensorRef, settings};
-
-/// One layer's tensors, going forward.
-///
-/// This and [`Backward`] hold the formulas' operands and no options, so they will not gain fields.
-/// Write them as literals, whose names keep tensors of one shape from being swapped.
-#[derive(Debug)]
-pub struct Forward<'a> {
-    /// The direction.
-    pub v: TensorRef<'a>,
-    /// One gain for each slice.
-    pub g: TensorRef<'a>,
-    /// Receives the weight.
-    pub w: TensorMut<'a>,
-}
-
-/// One layer's tensors, going backward. `v` and `g` are as they were going forward.
-#[derive(Debug)]
-pub struct Backward<'a> {
-    /// The weight's gradient.
-    pub dw: TensorRef<'a>,
-    /// The direction.
-    pub v: TensorRef<'a>,
-    /// One gain for each slice.
-    pub g: TensorRef<'a>,
-    /// Overwritten with the direction's gradient.
-    pub dv: TensorMut<'a>,
-    /// Overwritten with the gains' gradient.
-    pub dg: TensorMut<'a>,
-}
-
-/// A layer's tensors as the kernels name them, each with the name that the caller knows.
-pub(super) type Roles<'a> = WeightTensors<Option<(&'static str, TensorRef<'a>)>>;
-
-impl<'a> Forward<'a> {
-    pub(super) fn roles(self, norms: TensorRef<'a>) -> Roles<'a> {
-        let (v, gain, out) = (Some(("v", self.v)), Some(("g", self.g)), Some(("w", self.w.0)));
-        Roles { v, dw: None, out, gain, norms: Some(("norms", norms)), gain_out: None }
-    }
-}
-
-impl<'a> Backward<'a> {
-    pub(super) fn roles(self, norms: TensorRef<'a>) -> Roles<'a> {
-        Roles {
-            v: Some(("v", self.v)),
-            dw: Some(("dw", self.dw)),
-            out: Some(("dv", self.dv.0)),
-            gain: Some(("g", self.g)),
-            norms: Some(("norms", norms)),
-            gain_out: Some(("dg", self.dg.0)),
-        }
-    }
-}
 
 /// The tables and scratch for [`WeightNormForward`] and [`WeightNormBackward`] on a list of layers.
 pub struct WeightNormPlan {
@@ -217,6 +166,17 @@ impl WeightNormBackward {
         stream: &Stream,
         plan: &mut WeightNormPlan,
         layers: impl IntoIterator<Item = (Backward<'t>, impl Into<TensorRef<'t>>)>,
+    ) -> Result<()> {
+        let layers = layers.into_iter().map(|(tensors, norms)| (tensors.into(), norms));
+        self.run_partial(stream, plan, layers)
+    }
+
+    /// Like [`run`](Self::run), for layers that need only some of their gradients.
+    pub fn run_partial<'t>(
+        self,
+        stream: &Stream,
+        plan: &mut WeightNormPlan,
+        layers: impl IntoIterator<Item = (PartialBackward<'t>, impl Into<TensorRef<'t>>)>,
     ) -> Result<()> {
         plan.run(stream, true, 0.0, layers, |(tensors, norms), _| tensors.roles(norms.into()))
     }

@@ -1,5 +1,6 @@
 //! The bits depend on a layer's shape, type and values, and on nothing else.
 
+use fusedstep::weight_norm::{PartialBackward, WeightNormBackward};
 use fusedstep::{DType, Graph};
 
 use super::shapes::{FLOATS, Shape, every_kind, mixed_kinds};
@@ -37,6 +38,33 @@ fn a_lone_layer_has_the_same_bits_unaligned() -> Outcome {
     for (turn, shape) in mixed_kinds(3).iter().enumerate() {
         let weight = Weight::random(&stream, shape, offsets(7 + turn % 4), &mut values);
         weight.run(&stream, 0.0)?.assert_repeatable(&stream, 0.0);
+    }
+    Ok(())
+}
+
+#[test]
+fn either_gradient_has_the_same_bits_without_the_other() -> Outcome {
+    let (stream, mut values) = (stream(), Values::new(0));
+    for shape in mixed_kinds(2) {
+        let weight = Weight::random(&stream, &shape, ALIGNED, &mut values).run(&stream, 0.0)?;
+        let mut plan = plan_of(&stream, std::slice::from_ref(&weight));
+        let [mut dv, mut dg] =
+            [shape.len(), shape.slices()].map(|len| Guarded::output(&stream, shape.dtype, len));
+        let inputs = || PartialBackward::new(&weight.dw, &weight.v, &weight.g);
+        for tensors in [inputs().dv(&mut dv), inputs(), inputs().dg(&mut dg)] {
+            WeightNormBackward::new().run_partial(
+                &stream,
+                &mut plan,
+                [(tensors, &weight.norms)],
+            )?;
+        }
+        for (found, expected) in [(dv, weight.dv), (dg, weight.dg)] {
+            assert_same_bits(
+                format_args!("{shape:?}"),
+                &found.read(&stream),
+                &expected.read(&stream),
+            );
+        }
     }
     Ok(())
 }

@@ -5,13 +5,14 @@ use std::sync::{Arc, LazyLock};
 
 use candle_core::{DType, DeviceLocation, Result, Shape, Tensor};
 use candle_nn::{Func, Init, VarBuilder};
+use fusedstep::Stream;
 use fusedstep::weight_norm::{
-    Axis, Backward, Forward, Layer, WeightNormBackward, WeightNormForward, WeightNormPlan,
+    Axis, Forward, Layer, PartialBackward, WeightNormBackward, WeightNormForward, WeightNormPlan,
 };
 use parking_lot::Mutex;
 
 use super::arguments::{Arguments, require};
-use super::autograd::attach;
+use super::autograd::{attach, gradient_for};
 use super::kernels::{bridge_to, core_type, lend};
 use crate::bridge::Bridge;
 
@@ -60,7 +61,7 @@ impl WeightNorm {
 /// 0; `None` is one gain in all.
 ///
 /// New variables take the first names, with a Kaiming-normal `v` and gains of 1. On a GPU, this waits
-/// while the tables for the shape are made, so that no forward pass has to.
+/// while the driver compiles the kernels, so that no forward pass has to.
 pub fn weight_norm(
     shape: impl Into<Shape>,
     dim: Option<usize>,
@@ -81,9 +82,6 @@ pub fn weight_norm(
 
 /// `v·g/‖v‖`, with a norm for each index on axis `dim`, or one in all. As in PyTorch, `g` has the rank
 /// of `v` with 1 on the other axes, or is a scalar. A slice of zeros gives NaN.
-///
-/// On a GPU, the first call for each shape waits while its tables are made, unless
-/// [`weight_norm`](super::weight_norm()) has loaded a weight of that shape.
 pub fn normalise(v: &Tensor, g: &Tensor, dim: Option<usize>) -> Result<Tensor> {
     let (arguments, v) = Arguments::new("weight_norm", "v", v)?;
     let g = arguments.alike("g", g, &gain_shape(v.dims(), dim)?)?;
@@ -102,15 +100,13 @@ pub fn normalise(v: &Tensor, g: &Tensor, dim: Option<usize>) -> Result<Tensor> {
         WeightNormForward::new().run(bridge.stream(), &mut plan.lock(), [layer])
     })?;
     Ok(attach(vec![Some(v.clone()), Some(g.clone())], w, move |bridge, _, dw| {
-        // One kernel writes both, even if one of them is frozen.
-        let (dv, dg) = (bridge.output(v.shape(), v.dtype())?, bridge.output(g.shape(), g.dtype())?);
+        let (dv, dg) = (gradient_for(bridge, &v)?, gradient_for(bridge, &g)?);
         lend!(bridge, [dv, dg], [dw, v, g, norms], {
-            let (dw, v, g) = (dw.tensor()?, v.tensor()?, g.tensor()?);
-            let layer =
-                (Backward { dw, v, g, dv: dv.tensor()?, dg: dg.tensor()? }, norms.tensor()?);
-            WeightNormBackward::new().run(bridge.stream(), &mut plan.lock(), [layer])
+            let tensors = PartialBackward::new(dw.tensor()?, v.tensor()?, g.tensor()?);
+            let layer = (tensors.dv(dv.optional()?).dg(dg.optional()?), norms.tensor()?);
+            WeightNormBackward::new().run_partial(bridge.stream(), &mut plan.lock(), [layer])
         })?;
-        Ok(vec![Some(dv), Some(dg)])
+        Ok(vec![dv, dg])
     })?)
 }
 
@@ -122,7 +118,7 @@ fn gain_shape(shape: &[usize], dim: Option<usize>) -> Result<Vec<usize>> {
 
 type SharedPlan = Arc<Mutex<WeightNormPlan>>;
 
-/// Making a plan waits for the device, so each is kept for all weights of its shape.
+/// Making a plan allocates, so each is kept for all weights of its shape.
 fn plan_for(bridge: &Bridge, v: &Tensor, dim: Option<usize>) -> crate::Result<SharedPlan> {
     type Key = (DeviceLocation, Vec<usize>, Option<usize>, DType);
     static PLANS: LazyLock<Mutex<HashMap<Key, SharedPlan>>> = LazyLock::new(Mutex::default);
@@ -131,6 +127,8 @@ fn plan_for(bridge: &Bridge, v: &Tensor, dim: Option<usize>) -> crate::Result<Sh
         return Ok(plan.clone());
     }
     let layer = Layer::new(v.dims(), dim.map_or(Axis::Whole, Axis::Keep), core_type(v))?;
-    let plan = Arc::new(Mutex::new(WeightNormPlan::new(bridge.stream(), [layer])?));
+    // It waits for the stream that it is given, so that must not be candle's.
+    let idle = Stream::new(bridge.stream().device())?;
+    let plan = Arc::new(Mutex::new(WeightNormPlan::new(&idle, [layer])?));
     Ok(PLANS.lock().entry(key).or_insert(plan).clone())
 }

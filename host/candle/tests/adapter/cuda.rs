@@ -8,6 +8,7 @@ use candle_core::op::BackpropOp;
 use candle_core::{CudaStorage, DType, Device, Storage, Tensor};
 use fusedstep::{LossScale, LossScaler};
 use fusedstep_candle::Error;
+use fusedstep_candle::layers::ops;
 
 use crate::support::*;
 
@@ -41,6 +42,25 @@ fn a_step_waits_for_another_streams_gradient_and_that_stream_for_the_step() -> O
     let seen = side.clone_dtoh(storage.as_cuda_slice::<f32>()?)?;
     side.synchronize()?;
     assert_eq!(seen, [3.0; 4]);
+    Ok(())
+}
+
+#[test]
+fn weight_norm_of_a_new_shape_does_not_wait() -> Outcome {
+    let _alone = GPU.write().unwrap_or_else(PoisonError::into_inner);
+    let device = Device::new_cuda_with_stream(0)?;
+    let stream = device.as_cuda_device()?.cuda_stream();
+    let ones = |rows, columns| Tensor::ones((rows, columns), DType::F32, &device);
+    // The driver waits while it compiles the kernels, which both shapes share.
+    ops::weight_norm(&ones(2, 256)?, &ones(2, 1)?, Some(0))?;
+    let (v, g) = (ones(3, 256)?, ones(3, 1)?);
+
+    let mut ballast = stream.alloc_zeros::<u8>(1 << 30)?;
+    (0..500).try_for_each(|_| stream.memset_zeros(&mut ballast))?;
+    let earlier_work = stream.record_event(None)?;
+    let w = ops::weight_norm(&v, &g, Some(0))?;
+    assert!(!earlier_work.is_complete(), "the call waited for the device");
+    assert_eq!(values(&w)?, [0.0625; 768]);
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! The tensors of the fused output layer's passes.
 
-use crate::layers::optional::optional_tensors;
+use crate::memory::optional_tensors;
 use crate::ops::Scalar;
 use crate::{MaybeTensorMut, TensorMut, TensorRef, View, ViewMut};
 

@@ -1,6 +1,6 @@
 //! The tensors of a norm's two passes.
 
-use crate::layers::optional::optional_tensors;
+use crate::memory::optional_tensors;
 use crate::{MaybeTensor, MaybeTensorMut, TensorMut, TensorRef, View, ViewMut};
 
 /// The tensors of [`Normalization::forward`](super::Normalization::forward).

@@ -1,4 +1,4 @@
-//! The methods that add an optional tensor to a layer's struct of tensors.
+//! The methods that add an optional tensor to an operation's struct of tensors.
 
 /// For each field, which is an `Option`, a method of its name that takes a tensor or an `Option` of one.
 macro_rules! optional_tensors {
@@ -12,4 +12,4 @@ macro_rules! optional_tensors {
         )+
     };
 }
-pub(super) use optional_tensors;
+pub(crate) use optional_tensors;
