@@ -7,6 +7,8 @@ use crate::{DType, Error, Result};
 pub enum Types {
     /// `f32`, `f16` and `bf16`: the types that kernels compute on in `f32`.
     UpToF32,
+    /// `f16` and `bf16`, for kernels that only run on tensor cores.
+    Half,
     Only(DType),
     /// This type or `f32`, as for the weights of a layer whose inputs have half precision.
     OrF32(DType),
@@ -29,6 +31,7 @@ impl Types {
     pub(super) fn admits(self, dtype: DType) -> bool {
         match self {
             Self::UpToF32 => dtype != DType::F64,
+            Self::Half => matches!(dtype, DType::F16 | DType::Bf16),
             Self::Only(only) => dtype == only,
             Self::OrF32(other) => dtype == other || dtype == DType::F32,
             Self::F64 => dtype == DType::F64,
@@ -38,6 +41,7 @@ impl Types {
     pub(super) fn describe(self) -> &'static str {
         match self {
             Self::UpToF32 => "f32, f16 or bf16",
+            Self::Half => "f16 or bf16",
             Self::OrF32(DType::F16) => "f16 or f32",
             Self::OrF32(DType::Bf16) => "bf16 or f32",
             Self::Only(dtype) | Self::OrF32(dtype) => dtype.name(),

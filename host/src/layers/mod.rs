@@ -3,10 +3,11 @@
 //! A layer is a small struct of settings, whose `forward` and `backward` take a stream and a struct
 //! of tensors. The caller owns every buffer, and a gradient that is not asked for is not computed.
 //!
-//! They take `f32`, `f16` and `bf16` at any alignment, compute in `f32` and round once. Results
-//! repeat bit for bit. Once its kernels are loaded a call neither waits nor allocates, and it can be
-//! captured in a [`Graph`](crate::Graph).
+//! They take `f16` and `bf16` at any alignment, and all but [`Attention`] take `f32`. They compute in
+//! `f32`, and results repeat bit for bit. Once its kernels are loaded a call neither waits nor
+//! allocates, and it can be captured in a [`Graph`](crate::Graph).
 
+mod attention;
 mod cross_entropy;
 mod dense;
 mod element_wise;
@@ -18,6 +19,7 @@ mod normalization;
 mod rotary;
 mod softmax;
 
+pub use attention::{Attention, AttentionBackward, AttentionForward, AttentionTensor, Strides};
 pub use cross_entropy::{CrossEntropy, CrossEntropyTensors, Reduction};
 pub use dense::{Dense, DenseBackward, DenseForward};
 pub use embedding::{Embedding, EmbeddingBackward, EmbeddingForward};

@@ -19,6 +19,8 @@
 //!    [`TensorMap`] in use describes one. A GEMM that [runs beside](HopperArgs::is_independent)
 //!    another counts as one kernel with it for the rule above.
 
+#[cfg(feature = "layers")]
+mod attention;
 mod control;
 mod cross_entropy;
 mod dense;
@@ -42,6 +44,8 @@ mod table;
 mod update;
 mod weight_norm;
 
+#[cfg(feature = "layers")]
+pub use attention::*;
 pub use control::*;
 pub use cross_entropy::*;
 pub use dense::*;

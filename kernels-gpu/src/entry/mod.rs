@@ -3,6 +3,8 @@
 //! "The contract" in a `SAFETY` comment is the launch contract in [`crate::abi`]. It is also the
 //! safety condition of every kernel here.
 
+#[cfg(feature = "layers")]
+pub mod attention;
 pub mod compact;
 pub mod control;
 pub mod cross_entropy;

@@ -14,6 +14,8 @@ macro_rules! families {
     };
 }
 
+#[cfg(feature = "layers")]
+mod attentions;
 mod cross_entropies;
 #[cfg(feature = "layers")]
 mod element_wise_layers;
@@ -29,6 +31,8 @@ mod tensor_lists;
 mod weight_norms;
 
 families! {
+    #[cfg(feature = "layers")]
+    attentions;
     cross_entropies;
     #[cfg(feature = "layers")]
     element_wise_layers;

@@ -6,6 +6,8 @@
 pub mod activation;
 pub mod adagrad;
 pub mod adam;
+#[cfg(feature = "layers")]
+pub mod attention;
 pub mod compact;
 pub mod cross_entropy;
 pub mod gated;

@@ -67,12 +67,28 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
         [a, b]: [&Tile<T>; 2],
         k_block: u32,
     ) -> [[u32; 4]; M] {
+        // SAFETY: the caller's conditions.
+        unsafe {
+            let of_a = load_operand::<T, L, M>(a, self.corner[0], k_block);
+            self.multiply_held::<T, L>(of_a, b, k_block);
+            of_a
+        }
+    }
+
+    /// Like [`Self::multiply`], where the fragments of `A` are in registers already.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub unsafe fn multiply_held<T: Stored, L: Layout>(
+        &mut self,
+        of_a: [[u32; 4]; M],
+        b: &Tile<T>,
+        k_block: u32,
+    ) {
         let k = k_block * 2 * Vector::<T>::LEN;
         // SAFETY: the caller's conditions.
         unsafe {
-            let of_a: [_; M] = from_fn(|m| {
-                load_fragments(a, (self.corner[0], [16 * m as u32, k]), L::MN_MAJOR[0], false)
-            });
             for pair in 0..N / 2 {
                 let at = (self.corner[1], [16 * pair as u32, k]);
                 let of_b = load_fragments(b, at, L::MN_MAJOR[1], true);
@@ -84,7 +100,6 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
                     }
                 }
             }
-            of_a
         }
     }
 
@@ -181,6 +196,62 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
             *four = from_fn(|element| values[element]);
         }
     }
+}
+
+/// What a lane can do with its own sums, with no help from the others. A row is `[m, half]`: the upper
+/// or the lower of the lane's two in fragments `m`.
+#[cfg(feature = "layers")]
+impl<const M: usize, const N: usize> Accumulator<M, N> {
+    /// Replaces each of this lane's sums in a row. `change` is also told how far it is from the first.
+    #[inline(always)]
+    pub fn map_row(&mut self, [m, half]: [usize; 2], change: impl Fn(u32, f32) -> f32) {
+        for n in 0..N {
+            for next in 0..2 {
+                let sum = &mut self.fragments[m][n][2 * half + next];
+                *sum = change((8 * n + next) as u32, *sum);
+            }
+        }
+    }
+
+    /// Merges this lane's sums in a row, in two chains that do not wait for each other.
+    #[inline(always)]
+    pub fn reduce_row(&self, [m, half]: [usize; 2], merge: impl Fn(f32, f32) -> f32) -> f32 {
+        let (row, i) = (&self.fragments[m], 2 * half);
+        let mut chains = [row[0][i], row[0][i + 1]];
+        for n in 1..N {
+            chains = [merge(chains[0], row[n][i]), merge(chains[1], row[n][i + 1])];
+        }
+        merge(chains[0], chains[1])
+    }
+
+    /// Rounds the 16 columns of a k-block to a half type, as the fragments of `A` in another product.
+    /// The two layouts agree, so nothing moves between lanes.
+    #[inline(always)]
+    pub fn as_operand<T: Stored>(&self, k_block: usize) -> [[u32; 4]; M] {
+        let mut of_a = [[0; 4]; M];
+        for m in 0..M {
+            for word in 0..4 {
+                let (four, i) = (self.fragments[m][2 * k_block + word / 2], word % 2 * 2);
+                of_a[m][word] = Pack::encode(T::STORED_AS, [four[i], four[i + 1]]).words()[0];
+            }
+        }
+        of_a
+    }
+}
+
+/// The fragments of `A` for one k-block, in `16·M` rows from `top` on.
+///
+/// # Safety
+/// As for [`Accumulator::multiply`].
+#[inline(always)]
+pub unsafe fn load_operand<T: Stored, L: Layout, const M: usize>(
+    a: &Tile<T>,
+    top: u32,
+    k_block: u32,
+) -> [[u32; 4]; M] {
+    let k = k_block * 2 * Vector::<T>::LEN;
+    // SAFETY: the caller's conditions.
+    from_fn(|m| unsafe { load_fragments(a, (top, [16 * m as u32, k]), L::MN_MAJOR[0], false) })
 }
 
 /// The address at which this thread parks fragment number `index`.

@@ -23,7 +23,8 @@ impl<T: Stored> Tile<T> {
     /// The columns of a panel, which are also the values of `k` in one step of a GEMM.
     pub const STEP: u32 = STEP_BYTES / Vector::<T>::SIZE;
 
-    /// `offset` is a multiple of 1,024, `rows` a multiple of 8, and `columns` whole panels.
+    /// `offset` is a multiple of 1,024, `rows` a multiple of 8, and `columns` whole panels. It may
+    /// also be half of one, and the tile then takes up a whole panel, which [`Self::end`] ignores.
     #[inline(always)]
     pub fn new(offset: u32, [rows, columns]: [u32; 2]) -> Self {
         Self { offset, rows, columns, element: PhantomData }
@@ -85,7 +86,23 @@ impl<T: Stored> Tile<T> {
     /// As for that.
     #[inline(always)]
     pub unsafe fn fill_with(&self, rank: u32, matrix: &Matrix, corner: [u32; 2], is_tight: bool) {
-        let (team, size) = (Team::block(rank, self.rows), Vector::<T>::SIZE);
+        // SAFETY: the caller's conditions.
+        unsafe { self.fill_among((rank, THREADS), matrix, corner, is_tight) }
+    }
+
+    /// Like [`Self::fill_with`], in a block of any number of `threads`.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub unsafe fn fill_among(
+        &self,
+        (rank, threads): (u32, u32),
+        matrix: &Matrix,
+        corner: [u32; 2],
+        is_tight: bool,
+    ) {
+        let (team, size) = (Team { threads, ..Team::block(rank, self.rows) }, Vector::<T>::SIZE);
         // SAFETY: the caller's conditions. Each vector falls to one thread, which copies only bytes
         // that the matrix has.
         unsafe {
@@ -95,7 +112,7 @@ impl<T: Stored> Tile<T> {
                 });
             }
             let rank = if is_tight { afresh(rank) } else { rank };
-            Team::block(rank, self.rows).each_vector::<T>(self.columns, |at| {
+            Team { rank, ..team }.each_vector::<T>(self.columns, |at| {
                 let from @ [row, column] = moved(corner, at);
                 if matrix.is_aligned() {
                     let bytes = Vector::<T>::len_in(matrix, from) * size;

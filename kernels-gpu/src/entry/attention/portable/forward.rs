@@ -1,0 +1,65 @@
+//! The forward pass.
+
+use super::block::Block;
+use super::queries::Queries;
+use crate::abi::{AttentionArgs, PortableArgs};
+use crate::device::warp;
+use crate::entry::attention::scores::{QUAD, Softmaxes, each_row, scale_rows};
+use crate::rules::Stored;
+use crate::rules::attention::exponent_scale;
+
+pub unsafe fn forward<
+    T: Stored,
+    const W: usize,
+    const M: usize,
+    const N: usize,
+    const HOLDS: bool,
+>(
+    PortableArgs { pass: args, order }: &PortableArgs<AttentionArgs>,
+) {
+    let (block, shape) = (Block::<T, W, M, N, 1>::NEW, &args.shape);
+    let (mut y, mut softmaxes) = (block.zeros(), Softmaxes::<M>::EMPTY);
+
+    // SAFETY: the contract. Every branch around a barrier is the same for the whole block, and every
+    // other for the whole warp. Each query's outputs have one block, and its logarithm one lane.
+    unsafe {
+        let queries = Queries::of_block(&block, args, order);
+        queries.valid_in(&args.q).load_into(&block.kept(0), queries.top);
+        block.each_step(
+            queries.steps(),
+            #[inline(always)]
+            |step, stage| queries.load(step, stage),
+            #[inline(always)]
+            || block.own_rows(0, HOLDS),
+            #[inline(always)]
+            |q, step, stage| {
+                if queries.see_any_of(step) {
+                    let [k, v] = block.stage(stage);
+                    let mut scores = block.dot_products(q, &k);
+                    queries.mask(&mut scores, step);
+                    let shrinks = softmaxes.absorb(&mut scores, exponent_scale(shape.scale));
+                    // Late steps seldom raise a maximum. Without the branch, the kernel also spills.
+                    if shrinks.as_flattened().iter().fold(false, |any, &by| any | (by != 1.0)) {
+                        scale_rows(&mut y, shrinks);
+                    }
+                    block.add_weighted(&mut y, &scores, &v);
+                }
+            },
+        );
+
+        // Worked out anew, since the loop has no registers to keep it in.
+        let queries = Queries::of_block(&block, args, order);
+        let [factors, logs] = softmaxes.finish();
+        scale_rows(&mut y, factors);
+        block.write(y, 0, queries.all_in(&args.y), queries.top);
+        if let Some(log_sum_exp) = args.log_sum_exp {
+            let of_head = log_sum_exp.at(shape.first_row(queries.head, shape.queries));
+            each_row::<M>(|row, [m, half]| {
+                let query = queries.warp_top + row;
+                if query < shape.queries && warp::lane_id().is_multiple_of(QUAD) {
+                    of_head.write(query, logs[m][half]);
+                }
+            });
+        }
+    }
+}
