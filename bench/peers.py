@@ -12,10 +12,11 @@ from typing import TypeVar
 
 import torch
 
-from peer_parts import layers, mlp, multi, weight_norm
+from peer_parts import attention, layers, mlp, multi, weight_norm
 from peer_parts.timing import Recorder
 
 PARTS = ("multi", "weight_norm", "weight_norm_compile", "adam_compile", "layers", *mlp.PARTS)
+LAYER_PEERS = (*layers.PEERS, *attention.BACK_ENDS)
 
 # Compiling an optimizer's step takes minutes, and longer the more tensors it has.
 COMPILED_WORKS = ("gpt2", "resnet50")
@@ -51,8 +52,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--peers",
         nargs="+",
-        choices=layers.PEERS,
-        default=layers.PEERS,
+        choices=LAYER_PEERS,
+        default=LAYER_PEERS,
         help="only these peers of the layers",
     )
     arguments = parser.parse_args()
@@ -92,6 +93,7 @@ def main() -> None:
         mlp.run(recorder, network)
     if "layers" in arguments.parts:
         layers.run(recorder, arguments.works, arguments.peers)
+        attention.run(recorder, arguments.works, arguments.peers)
     if "weight_norm_compile" in arguments.parts:
         weight_norm.run_compiled(recorder)
     if "adam_compile" in arguments.parts:

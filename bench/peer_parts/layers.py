@@ -36,6 +36,9 @@ class Row:
     # The same function, given the module `liger_kernel.ops` before the inputs.
     liger: Function | None = None
 
+    def is_among(self, works: Sequence[str] | None) -> bool:
+        return not works or any(work in f"{self.op} {self.work}" for work in works)
+
 
 def normals(*shapes: tuple[int, ...]) -> list[Tensor]:
     return [normal(shape) for shape in shapes]
@@ -191,7 +194,7 @@ def run(recorder: Recorder, works: Sequence[str] | None, peers: Sequence[str]) -
     liger: Any = optional_module("liger_kernel.ops") if "liger" in peers else None
     for family in (norms, losses, softmaxes, rotaries, gates, embeddings):
         for row in family():
-            if works and not any(work in f"{row.op} {row.work}" for work in works):
+            if not row.is_among(works):
                 continue
             if "torch" in peers:
                 measure(recorder, row, "torch", row.function)

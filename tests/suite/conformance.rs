@@ -28,6 +28,17 @@ fn the_recorded_layers_pass() {
 }
 
 #[test]
+fn the_recorded_attention_passes_on_both_families_of_kernels() {
+    let tensors = include_bytes!("../conformance/attention/tensors.safetensors");
+    let mut folder =
+        Folder::parse(include_bytes!("../conformance/attention/cases.json"), tensors).unwrap();
+    for portable in [false, true] {
+        folder.cases.iter_mut().for_each(|case| case["args"]["portable"] = portable.into());
+        assert_eq!(folder.run(&stream()).to_string(), "4 passed, 0 failed");
+    }
+}
+
+#[test]
 fn a_changed_or_malformed_case_fails_alone() {
     let changes = [
         ("adam.0", "/args/lr", json!(0.149), "`p` differs"),

@@ -1,5 +1,6 @@
-//! The transformer layers, in `bf16`, on the shapes that `peer_parts/layers.py` gives their peers.
+//! The transformer layers, in `bf16`, on the shapes that `peer_parts` gives their peers.
 
+mod attention;
 mod element_wise;
 mod linear;
 mod rig;
@@ -16,6 +17,7 @@ pub fn run(timer: &mut Timer<'_>) -> Result<()> {
     rows::norms(rig)?;
     rows::softmax(rig)?;
     linear::linear_cross_entropy(rig)?;
+    attention::attention(rig)?;
     element_wise::rotary(rig)?;
     element_wise::gated(rig)?;
     element_wise::embedding(rig)

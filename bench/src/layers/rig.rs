@@ -10,6 +10,8 @@ use crate::timer::{Case, Timer};
 
 /// Runs in each graph, as for the peers.
 const UNROLL: usize = 4;
+/// A run with this many takes milliseconds, and has a graph to itself.
+const MANY_FLOPS: usize = 2_000_000_000_000;
 
 pub struct Rig<'a, 'stream> {
     timer: &'a mut Timer<'stream>,
@@ -56,7 +58,8 @@ impl<'a, 'stream> Rig<'a, 'stream> {
         if !self.wants(&[op], work) {
             return Ok(());
         }
-        let (bytes, unroll) = (elements * size_of::<bf16>(), if flops == 0 { UNROLL } else { 1 });
+        let unroll = if flops < MANY_FLOPS { UNROLL } else { 1 };
+        let bytes = elements * size_of::<bf16>();
         self.timer.measure_flops(Case { work, op, bytes, unroll }, flops, run)
     }
 }

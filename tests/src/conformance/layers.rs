@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, bail};
 use fusedstep::layers::{
-    CrossEntropy, CrossEntropyTensors, Embedding, EmbeddingBackward, EmbeddingForward, Gated,
-    GatedBackward, GatedForward, Normalization, NormalizationBackward, NormalizationForward,
-    Rotary, RotaryTensors,
+    Attention, AttentionBackward, AttentionForward, CrossEntropy, CrossEntropyTensors, Embedding,
+    EmbeddingBackward, EmbeddingForward, Gated, GatedBackward, GatedForward, Normalization,
+    NormalizationBackward, NormalizationForward, Rotary, RotaryTensors,
 };
 use fusedstep::{Buffer, DType, Stream};
 
@@ -71,6 +71,24 @@ pub fn cross_entropy(case: &Case, stream: &Stream, tensors: &mut Tensors) -> Res
     let all =
         CrossEntropyTensors::new(whole(logits)?, labels.typed()?, loss.typed_mut()?, &mut scratch);
     Ok(layer.run(stream, all.grad(whole(dlogits)?).loss_scale(case.arg::<f64>("loss_scale")?))?)
+}
+
+pub fn attention(case: &Case, stream: &Stream, tensors: &mut Tensors) -> Result<()> {
+    let ([batch, queries, heads, width], [_, keys, key_heads, _]) =
+        (shape(tensors, "q")?, shape(tensors, "k")?);
+    let layer = Attention::new(batch, queries, heads, width).keys(keys).key_heads(key_heads);
+    let layer = layer.causal(case.arg("causal")?).portable(case.switch("portable")?);
+    let layer = case.optional("scale")?.map_or(layer, |scale| layer.scale(scale));
+    add_results(stream, tensors, &[("y", "q"), ("dq", "q"), ("dk", "k"), ("dv", "v")])?;
+    let mut scratch = Buffer::zeroed(stream, layer.scratch_bytes()?)?;
+    let mut logs = Buffer::zeroed(stream, batch * heads * queries)?;
+
+    let [q, k, v, y] = tensors.get(["q", "k", "v", "y"])?.map(whole);
+    layer.forward(stream, AttentionForward::new(q?, k?, v?, y?).log_sum_exp(&mut logs))?;
+    let [q, k, v, y, dy, dq, dk, dv] =
+        tensors.get(["q", "k", "v", "y", "dy", "dq", "dk", "dv"])?.map(whole);
+    let backward = AttentionBackward::new(q?, k?, v?, y?, &logs, dy?, &mut scratch);
+    Ok(layer.backward(stream, backward.dq(dq?).dk(dk?).dv(dv?))?)
 }
 
 pub fn rope(case: &Case, stream: &Stream, tensors: &mut Tensors) -> Result<()> {

@@ -43,6 +43,7 @@ fn dispatch(case: &Case, stream: &Stream, tensors: &mut Tensors) -> Result<()> {
         "mlp" => mlp::mlp,
         "layer_norm" | "rms_norm" => layers::norm,
         "cross_entropy" => layers::cross_entropy,
+        "attention" => layers::attention,
         "rope" => layers::rope,
         "gated" => layers::gated,
         "embedding" => layers::embedding,

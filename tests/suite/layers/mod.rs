@@ -1,5 +1,6 @@
 //! The transformer layers, each against a reference in `f64`.
 
+mod attention;
 mod checks;
 mod cross_entropy;
 mod dense;
