@@ -131,6 +131,11 @@ pub enum Error {
     #[non_exhaustive]
     BadAxis { axis: usize, rank: usize },
 
+    /// Muon cannot find matrices in a parameter of its group.
+    #[error("Muon cannot take `{param}`: {problem}; {remedy}")]
+    #[non_exhaustive]
+    NoMatrix { param: String, problem: String, remedy: &'static str },
+
     /// A layer's inputs are not the outputs of the one before.
     #[error("layer {layer} has {inputs} inputs; give it the {outputs} outputs of the one before")]
     #[non_exhaustive]

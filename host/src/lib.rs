@@ -67,6 +67,8 @@ pub use algorithm::{
     Adagrad, Adam, Algorithm, AnyAlgorithm, GroupSettings, Lamb, Lion, NormType, NovoGrad, Sgd,
     State, WeightDecay,
 };
+#[cfg(feature = "muon")]
+pub use algorithm::{AdjustLr, MatrixLayout, Muon, NewtonSchulz};
 #[cfg(feature = "cudarc")]
 pub use cudarc_stream::{CudarcScope, CudarcSlice, CudarcStream};
 pub use device::Device;

@@ -17,17 +17,22 @@ macro_rules! settings {
         pub struct $name { $($(#[$doc])* pub $field: $type,)+ }
 
         impl $name {
-            $(
-                $(#[$doc])*
-                #[must_use]
-                pub fn $field(self, $field: $type) -> Self {
-                    Self { $field, ..self }
-                }
-            )+
+            $crate::settings::setters! { $($(#[$doc])* $field: $type,)+ }
         }
     };
 }
-pub(crate) use settings;
+
+/// Declares a chained method that sets each of these fields.
+macro_rules! setters {
+    ($($(#[$doc:meta])* $field:ident: $type:ty,)+) => {$(
+        $(#[$doc])*
+        #[must_use]
+        pub fn $field(self, $field: $type) -> Self {
+            Self { $field, ..self }
+        }
+    )+};
+}
+pub(crate) use {setters, settings};
 
 /// Returns `value` if it is `valid`.
 pub fn require<T: Debug>(

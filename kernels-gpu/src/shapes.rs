@@ -58,6 +58,17 @@ pub const HOPPER_LARGE: TileShape = TileShape {
 pub const HOPPER_192: TileShape =
     TileShape { rows: 128, columns: 192, stages: 4, step_cycles: 860, jobs_at_once: 1, cluster: 2 };
 
+/// For symmetric matrices, which need square tiles. It divides 576 and 768, whose triangles it covers
+/// with less waste than a cluster of large tiles. Three warpgroups multiply.
+pub const HOPPER_SQUARE: TileShape = TileShape {
+    rows: 192,
+    columns: 192,
+    stages: 3,
+    step_cycles: 1250,
+    jobs_at_once: 1,
+    cluster: 1,
+};
+
 /// For GEMMs that would give large tiles to only part of the GPU.
 pub const HOPPER_MEDIUM: TileShape =
     TileShape { rows: 128, columns: 128, stages: 6, step_cycles: 680, jobs_at_once: 1, cluster: 1 };

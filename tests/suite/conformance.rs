@@ -20,6 +20,13 @@ fn the_recorded_cases_pass() {
 }
 
 #[test]
+fn the_recorded_muon_steps_pass() {
+    let tensors = include_bytes!("../conformance/muon/tensors.safetensors");
+    let folder = Folder::parse(include_bytes!("../conformance/muon/cases.json"), tensors).unwrap();
+    assert_eq!(folder.run(&stream()).to_string(), "2 passed, 0 failed");
+}
+
+#[test]
 fn the_recorded_layers_pass() {
     let tensors = include_bytes!("../conformance/layers/tensors.safetensors");
     let folder =

@@ -20,6 +20,7 @@ mod loss_scaler;
 mod memory;
 mod mlp;
 mod mlp_object;
+mod muon;
 mod ops;
 mod optim;
 mod reference;

@@ -5,7 +5,8 @@ use std::sync::PoisonError;
 
 use candle_core::{Device, Var};
 use candle_nn::VarMap;
-use fusedstep::GroupSettings;
+use fusedstep::interop::{MUON_AND_ADAMW, split_for_muon};
+use fusedstep::{Adam, AnyAlgorithm, GroupSettings, Muon};
 
 use crate::bridge::Bridge;
 use crate::optimizer::Variables;
@@ -27,6 +28,8 @@ pub struct OptimizerBuilder<A: GroupSettings> {
     is_strict: bool,
     frozen: Vec<String>,
     may_be_unused: Vec<String>,
+    /// An error from a method that cannot return one. `build` does.
+    refused: Option<fusedstep::Error>,
 }
 
 #[derive(Debug)]
@@ -45,6 +48,7 @@ impl<A: GroupSettings> OptimizerBuilder<A> {
             is_strict: false,
             frozen: Vec::new(),
             may_be_unused: Vec::new(),
+            refused: None,
         }
     }
 
@@ -116,7 +120,8 @@ impl<A: GroupSettings> OptimizerBuilder<A> {
         self,
         options: impl FnOnce(fusedstep::OptimizerBuilder<'_, A>) -> fusedstep::OptimizerBuilder<'_, A>,
     ) -> Result<Optimizer<A>> {
-        let Self { device, groups, mut vars, is_strict, frozen, may_be_unused } = self;
+        let Self { device, groups, mut vars, is_strict, frozen, may_be_unused, refused } = self;
+        refused.map_or(Ok(()), Err)?;
         vars.change_roles(frozen, |role| role.is_frozen = true)?;
         vars.change_roles(may_be_unused, |role| role.may_be_unused = true)?;
         let bridge = Bridge::new(&device)?;
@@ -132,5 +137,45 @@ impl<A: GroupSettings> OptimizerBuilder<A> {
         let mut optimizer = Optimizer::assemble(inner, bridge, vars)?;
         optimizer.set_strict(is_strict);
         Ok(optimizer)
+    }
+}
+
+impl OptimizerBuilder<AnyAlgorithm> {
+    /// Adds a model as two groups: `muon` for its hidden matrices, and `adamw` for its vectors and
+    /// for everything in `outer_layers`, which are its embeddings and its output layer. See
+    /// [`fusedstep::OptimizerBuilder::muon_with_adamw`].
+    ///
+    /// ```
+    /// use candle_core::{DType, Device};
+    /// use candle_nn::{VarBuilder, VarMap};
+    /// use fusedstep_candle::{Adam, Muon, Optimizer, named_vars};
+    ///
+    /// let (device, vars) = (Device::Cpu, VarMap::new());
+    /// let builder = VarBuilder::from_varmap(&vars, DType::F32, &device);
+    /// candle_nn::linear(4, 4, builder.pp("hidden"))?;
+    /// candle_nn::linear(4, 10, builder.pp("lm_head"))?;
+    ///
+    /// let optimizer = Optimizer::builder(&device)
+    ///     .muon_with_adamw(Muon::new(0.02), Adam::adamw(3e-4), named_vars(&vars), &["lm_head"])
+    ///     .build()?;
+    /// assert_eq!(optimizer.inner().param_names().next(), Some("hidden.weight"));
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn muon_with_adamw(
+        self,
+        muon: Muon,
+        adamw: Adam,
+        vars: impl IntoIterator<Item = (impl Into<String>, Var)>,
+        outer_layers: &[&str],
+    ) -> Self {
+        let vars = vars.into_iter().map(|(name, var)| (name.into(), var));
+        match split_for_muon(vars, |var| Some(var.dims().into()), outer_layers) {
+            Ok([hidden, others]) => self.group(MUON_AND_ADAMW[0], muon.into(), hidden).group(
+                MUON_AND_ADAMW[1],
+                adamw.into(),
+                others,
+            ),
+            Err(error) => Self { refused: Some(error), ..self },
+        }
     }
 }

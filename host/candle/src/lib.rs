@@ -57,7 +57,8 @@ pub use error::{Error, Result};
 pub use fusedstep;
 #[doc(no_inline)]
 pub use fusedstep::{
-    Adagrad, Adam, Algorithm, AnyAlgorithm, GradNorms, GroupSettings, Lamb, Lion, LoadOptions,
-    LoadReport, LossScale, NovoGrad, Report, Sgd, StateFormat, WeightDecay, schedule,
+    Adagrad, Adam, AdjustLr, Algorithm, AnyAlgorithm, GradNorms, GroupSettings, Lamb, Lion,
+    LoadOptions, LoadReport, LossScale, MatrixLayout, Muon, NewtonSchulz, NovoGrad, Report, Sgd,
+    StateFormat, WeightDecay, schedule,
 };
 pub use optimizer::Optimizer;

@@ -13,6 +13,7 @@ use serde_json::value::RawValue;
 use super::definition::{Definition, Facts, Stateless};
 use super::passes::Members;
 use super::updater::{Updater, UpdaterOf};
+use crate::memory::Shape;
 use crate::{Error, Result, Stream};
 
 /// An update rule with its settings: [`Adam`](crate::Adam), [`Sgd`](crate::Sgd),
@@ -29,7 +30,7 @@ pub trait Algorithm:
 
 impl<A: Stateless> Algorithm for A {}
 
-/// The settings of a group of an [`Optimizer`](crate::Optimizer): one [`Algorithm`]'s, or
+/// The settings of a group of an [`Optimizer`](crate::Optimizer): one [`Algorithm`]'s, `Muon`'s, or
 /// [`AnyAlgorithm`] for groups that differ in algorithm.
 ///
 /// The trait is sealed: only this crate can implement it.
@@ -135,6 +136,10 @@ pub(crate) trait Erased: Debug + Send + Sync {
     /// [`Definition::check_change`], which also refuses another algorithm.
     fn check_change(&self, new: &dyn Erased, is_fresh: bool) -> Result<()>;
 
+    fn fixed_difference(&self, new: &dyn Erased) -> Option<&'static str>;
+
+    fn work(&self, name: &str, shape: Shape, len: usize) -> usize;
+
     fn to_json(&self) -> serde_json::Result<Box<RawValue>>;
 
     /// Other settings of the same algorithm.
@@ -180,7 +185,7 @@ impl<A: Definition> Erased for Typed<A> {
     }
 
     fn set_learning_rate(&mut self, lr: f64) {
-        self.0 = self.0.clone().with_lr(lr);
+        self.0.set_lr(lr);
     }
 
     fn used_states(&self) -> &'static [StateSpec] {
@@ -203,6 +208,14 @@ impl<A: Definition> Erased for Typed<A> {
         self.0.check_change(new, is_fresh)
     }
 
+    fn fixed_difference(&self, new: &dyn Erased) -> Option<&'static str> {
+        self.0.fixed_difference(new.as_any().downcast_ref()?)
+    }
+
+    fn work(&self, name: &str, shape: Shape, len: usize) -> usize {
+        self.0.work(name, shape, len)
+    }
+
     fn to_json(&self) -> serde_json::Result<Box<RawValue>> {
         serde_json::value::to_raw_value(&self.0)
     }
@@ -216,10 +229,28 @@ impl<A: Definition> Erased for Typed<A> {
         stream: &Stream,
         members: Members<'_, dyn Erased>,
     ) -> Result<Box<dyn Updater>> {
-        let Members { groups, params, tensors, compact, averages, keys, counters } = members;
+        let Members {
+            groups,
+            params,
+            tensors,
+            compact,
+            averages,
+            max_scratch_bytes,
+            keys,
+            counters,
+        } = members;
         let groups = groups.iter().map(|group| group.as_any().downcast_ref::<A>());
         let groups = groups.collect::<Option<_>>().expect("members share one algorithm");
-        let members = Members { groups, params, tensors, compact, averages, keys, counters };
+        let members = Members {
+            groups,
+            params,
+            tensors,
+            compact,
+            averages,
+            max_scratch_bytes,
+            keys,
+            counters,
+        };
         Ok(Box::new(UpdaterOf::new(stream, &members)?))
     }
 

@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::passes::{Launch, Members, Passes};
+use crate::memory::Shape;
 use crate::{Result, Stream};
 
 /// An algorithm's own settings, as its kernels read them.
@@ -71,6 +72,11 @@ pub(crate) trait Definition:
 
     fn with_lr(self, lr: f64) -> Self;
 
+    /// Settings that own memory override this, so that a schedule does not allocate.
+    fn set_lr(&mut self, lr: f64) {
+        *self = self.clone().with_lr(lr);
+    }
+
     /// The states that these settings need: the first few that the rule declares.
     fn used_states(&self) -> &'static [StateSpec] {
         Self::Rule::STATES
@@ -85,6 +91,17 @@ pub(crate) trait Definition:
     /// If `is_fresh`, no step has been taken, and the state is still zeros.
     fn check_change(&self, _new: &Self, _is_fresh: bool) -> Result<()> {
         Ok(())
+    }
+
+    /// The name of a setting that [`Self::passes`] builds in, and that `new` has another value of.
+    fn fixed_difference(&self, _new: &Self) -> Option<&'static str> {
+        None
+    }
+
+    /// The time that a parameter of `len` elements takes, in elements of an element-wise rule.
+    /// Sharding shares this out evenly. It may depend only on settings that are fixed.
+    fn work(&self, _name: &str, _shape: Shape, len: usize) -> usize {
+        len
     }
 }
 

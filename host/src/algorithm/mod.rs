@@ -12,6 +12,8 @@ mod definition;
 mod elementwise;
 mod lamb;
 mod lion;
+#[cfg(feature = "muon")]
+mod muon;
 mod novograd;
 mod passes;
 mod sgd;
@@ -29,6 +31,8 @@ pub(crate) use self::definition::{Definition, Facts, KernelSettings};
 pub use self::lamb::Lamb;
 pub(crate) use self::lamb::StoredDirection;
 pub use self::lion::Lion;
+#[cfg(feature = "muon")]
+pub use self::muon::{AdjustLr, MUON_AND_ADAMW, MatrixLayout, Muon, NewtonSchulz, split_for_muon};
 pub use self::novograd::NovoGrad;
 pub(crate) use self::passes::{Launch, Member, Members, Pipeline};
 pub use self::sgd::Sgd;

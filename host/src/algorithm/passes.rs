@@ -33,6 +33,8 @@ pub(crate) struct Members<'a, Settings: ?Sized> {
     pub compact: Option<Compact>,
     /// Whether the passes must update the moving average too.
     pub averages: bool,
+    /// The most scratch to allocate, unless one matrix needs more.
+    pub max_scratch_bytes: usize,
     /// For each of the optimizer's parameters, its key to the bits that round its state.
     pub keys: &'a Array<u32>,
     /// For each of the optimizer's parameters, its step number once `prepare` has run.
@@ -40,7 +42,10 @@ pub(crate) struct Members<'a, Settings: ?Sized> {
 }
 
 /// One of [`Members`].
-#[cfg_attr(not(test), expect(dead_code, reason = "only algorithms on matrices read all of it"))]
+#[cfg_attr(
+    not(any(test, feature = "muon")),
+    expect(dead_code, reason = "only algorithms on matrices read all of it")
+)]
 pub(crate) struct Member<'a> {
     /// Its row in the launcher's columns.
     pub index: usize,

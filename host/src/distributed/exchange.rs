@@ -37,16 +37,14 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    /// `additions` are as for [`Shares::new`].
     pub fn new(
         stream: &Stream,
-        mode: Mode,
-        (lengths, additions): (&[usize], &[usize]),
+        (mode, shares): (Mode, Shares),
+        lengths: &[usize],
         rank: usize,
         size: usize,
     ) -> Result<Self> {
         const WHAT: &str = "the gradients that ranks sum";
-        let shares = Shares::new(mode, (lengths, additions), rank, size);
         let room = |len: &usize| len.next_multiple_of(LINE_BYTES / size_of::<f32>());
         let ours = shares.list.iter().filter(|share| shares.is_ours(share.owner));
         let own_len = ours.flat_map(|share| &lengths[share.tensors.clone()]).map(room).sum();

@@ -40,8 +40,7 @@ pub use self::in_process::InProcess;
 #[cfg(feature = "nccl")]
 pub use self::nccl::{Nccl, NcclId};
 pub(crate) use self::peers::{Fingerprint, Peers};
-pub(crate) use self::shares::Mode;
-use self::shares::Shares;
+pub(crate) use self::shares::{Mode, Shares};
 use crate::plan::collect_tensors;
 use crate::{Error, Result, Stream, TensorMut, ViewMut, settings};
 

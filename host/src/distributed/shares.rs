@@ -23,30 +23,30 @@ pub struct Shares {
 }
 
 impl Shares {
-    /// Sharding lays the tensors end to end and cuts the total into `size` equal parts. A tensor
-    /// goes whole to the part that holds its middle element, so its norms need no other rank.
+    /// Sharding lays the tensors' `work` end to end and cuts the total into `size` equal parts. A
+    /// tensor goes whole to the part that holds its middle, so its norms and products need no other rank.
     ///
     /// The tensors were added in batches, which end at the indices in `additions`. Each batch is
     /// cut on its own, so adding one moves no earlier tensor's state. Each starts one rank further
     /// on, so that batches of a single tensor do not all go to the same rank.
     pub fn new(
         mode: Mode,
-        (lengths, additions): (&[usize], &[usize]),
+        (work, additions): (&[usize], &[usize]),
         rank: usize,
         size: usize,
     ) -> Self {
         let (mut list, mut first) = (Vec::<Share>::new(), 0);
         for (batch, &end) in additions.iter().enumerate() {
-            let total = lengths[first..end].iter().map(|&len| len as u128).sum::<u128>().max(1);
+            let total = work[first..end].iter().map(|&own| own as u128).sum::<u128>().max(1);
             let mut start = 0;
-            for (index, &len) in (first..).zip(&lengths[first..end]) {
-                let part = ((start + len as u128 / 2) * size as u128 / total) as usize;
+            for (index, &own) in (first..).zip(&work[first..end]) {
+                let part = ((start + own as u128 / 2) * size as u128 / total) as usize;
                 let owner = (mode == Mode::Sharded).then_some((part.min(size - 1) + batch) % size);
                 match list.last_mut().filter(|share| share.owner == owner) {
                     Some(share) => share.tensors.end += 1,
                     None => list.push(Share { tensors: index..index + 1, owner }),
                 }
-                start += len as u128;
+                start += own as u128;
             }
             first = end;
         }

@@ -1,7 +1,5 @@
 //! Chooses a GEMM's kernel, and launches it.
 
-use std::marker::PhantomData;
-
 use fusedstep_kernels::abi::{
     EpilogueArgs, GemmArgs, HopperArgs, Layout, Matrix, Output, Partials, Schedule, TensorMap,
     VECTOR_BYTES,
@@ -39,13 +37,32 @@ impl<E: EpilogueArgs> Gemm<E> {
     /// Every matrix, in the epilogue and `split_k` too, is live, of the kernels' type, on the
     /// stream's device and retained by the stream. Their shapes agree, and `split_k` was made for
     /// these extents. What is written overlaps nothing else.
-    pub unsafe fn launch<L: Layout>(self, stream: &Stream, kernels: &Kernels<L, E>) -> Result<u32> {
+    pub unsafe fn launch<L: Layout + Default>(
+        self,
+        stream: &Stream,
+        kernels: &Kernels<L, E>,
+    ) -> Result<u32> {
+        // SAFETY: the caller's conditions.
+        unsafe { self.launch_as(stream, L::default(), kernels) }
+    }
+
+    /// Like [`Self::launch`], for a layout that is chosen at launch.
+    ///
+    /// # Safety
+    /// As for that, and the conditions of `layout` and the epilogue hold for every one of `kernels`.
+    pub unsafe fn launch_as<L: Layout>(
+        self,
+        stream: &Stream,
+        layout: L,
+        kernels: &Kernels<L, E>,
+    ) -> Result<u32> {
         let Self { a, b, output, batch, .. } = self;
-        let extents = |operand: Matrix, mn_major| match mn_major {
+        // An operand that turns MN-major part way is square.
+        let extents = |operand: Matrix, which| match layout.first_mn_major(which, 0, 1) == 0 {
             true => (operand.columns, operand.rows),
             false => (operand.rows, operand.columns),
         };
-        let ((m, k), (n, _)) = (extents(a, L::MN_MAJOR[0]), extents(b, L::MN_MAJOR[1]));
+        let ((m, k), (n, _)) = (extents(a, 0), extents(b, 1));
         if [m, n, batch].contains(&0) || !(output.c.is_present() || output.sums_of_a.is_present()) {
             return Ok(0);
         }
@@ -54,6 +71,7 @@ impl<E: EpilogueArgs> Gemm<E> {
         let work = Work {
             rows: m,
             columns: n,
+            is_triangle: layout.is_triangle(),
             steps: k.div_ceil(STEP_BYTES / size),
             batch,
             max_slices: split_k.max_slices,
@@ -63,7 +81,7 @@ impl<E: EpilogueArgs> Gemm<E> {
         let args = |schedule: Schedule| {
             let partials =
                 if schedule.slices.value == 1 { Partials::ABSENT } else { split_k.partials };
-            GemmArgs { a, b, output, partials, schedule, layout: PhantomData }
+            GemmArgs { a, b, output, partials, schedule, layout }
         };
 
         // TMA needs aligned rows, and at least one of them.

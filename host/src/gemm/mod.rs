@@ -9,6 +9,8 @@ mod kernels;
 mod launch;
 mod schedule;
 mod split_k;
+#[cfg(feature = "muon")]
+mod symmetric;
 #[cfg(test)]
 mod tests;
 
@@ -18,3 +20,5 @@ pub use kernels::Kernels;
 pub use kernels::Tiled;
 pub use launch::Gemm;
 pub use split_k::{MAX_SLICES, SplitK, SplitLimits, partials, reduce};
+#[cfg(feature = "muon")]
+pub use symmetric::SymmetricKernels;

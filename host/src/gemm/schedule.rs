@@ -1,6 +1,6 @@
 //! Cuts a GEMM into jobs, in the way that a simple model of the GPU says is fastest.
 
-use fusedstep_kernels::abi::{Schedule, TileSet, WideDivisor};
+use fusedstep_kernels::abi::{Schedule, TileSet, Triangle, WideDivisor};
 use fusedstep_kernels::shapes::TileShape;
 
 /// What adding up split-K slices costs: the cycles of its launch, and then the partial sums that
@@ -13,6 +13,8 @@ const REDUCED_PER_CYCLE: u64 = 200;
 pub struct Work {
     pub rows: u32,
     pub columns: u32,
+    /// Whether only the tiles on and below the diagonal are computed.
+    pub is_triangle: bool,
     /// The steps that cover `k`.
     pub steps: u32,
     pub batch: u32,
@@ -28,8 +30,9 @@ impl Work {
     /// The candidates are no split, and the splits whose jobs just fit in a whole number of waves.
     pub fn schedule(self, shape: TileShape) -> (u64, Schedule) {
         let Self { rows, columns, steps, batch, .. } = self;
-        let tiles =
-            TileSet::rectangle(rows.div_ceil(shape.job_rows()), columns.div_ceil(shape.columns));
+        let all = [rows.div_ceil(shape.job_rows()), columns.div_ceil(shape.columns)];
+        let [down, across] = if self.is_triangle { Triangle(all[0]).folded() } else { all };
+        let tiles = TileSet::rectangle(down, across);
         let unsplit_jobs = u64::from(tiles.count().value) * u64::from(batch);
         let filling = |waves: u32| {
             let slices = u64::from(waves) * self.wave(shape) / unsplit_jobs;
@@ -70,7 +73,16 @@ mod tests {
 
     fn slices(rows: u32, steps: u32, batch: u32, max_slices: u32) -> (u32, u32) {
         let (columns, max_waves, multiprocessors) = (1024, 2, 132);
-        let work = Work { rows, columns, steps, batch, max_slices, max_waves, multiprocessors };
+        let work = Work {
+            rows,
+            columns,
+            is_triangle: false,
+            steps,
+            batch,
+            max_slices,
+            max_waves,
+            multiprocessors,
+        };
         let Schedule { slices, steps_per_slice, .. } = work.schedule(HOPPER_LARGE).1;
         (slices.value, steps_per_slice)
     }

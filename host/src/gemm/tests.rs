@@ -122,7 +122,7 @@ const RELU_MASK: Fused<ActivationGrad> = (
 );
 const NOTHING: Fused<Identity> = (|_, _| Identity, |sum, _, _| sum);
 
-fn check<L: Layout, E: EpilogueArgs>(
+fn check<L: Layout + Default, E: EpilogueArgs>(
     stream: &Stream,
     kernels: Kernels<L, E>,
     (epilogue, formula): Fused<E>,
@@ -171,7 +171,7 @@ fn check<L: Layout, E: EpilogueArgs>(
 }
 
 /// Runs `case` on the portable kernel, and on each of Hopper's alone.
-fn check_each<L: Layout, E: EpilogueArgs>(
+fn check_each<L: Layout + Default, E: EpilogueArgs>(
     stream: &Stream,
     kernels: Kernels<L, E>,
     fused: Fused<E>,

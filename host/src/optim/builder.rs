@@ -126,6 +126,14 @@ impl<'a, A: GroupSettings> OptimizerBuilder<'a, A> {
         Self { options: Options { rounding_seed, ..self.options }, ..self }
     }
 
+    /// Limits the scratch of all [`Muon`](crate::Muon) groups together, which is 1 GiB by default.
+    /// It is never less than the largest matrix needs. A lower limit takes more launches, and
+    /// changes no result.
+    #[cfg(feature = "muon")]
+    pub fn max_scratch_bytes(self, bytes: usize) -> Self {
+        Self { options: Options { max_scratch_bytes: Some(bytes), ..self.options }, ..self }
+    }
+
     /// Makes each step average the gradients of all `ranks` first. Every rank keeps all the state,
     /// and makes the same update. See [`distributed`](crate::distributed).
     ///
@@ -210,6 +218,55 @@ impl<'a, A: GroupSettings> OptimizerBuilder<'a, A> {
             .into_keys()
             .min()
             .map_or(Ok(()), |name| Err(Error::UnknownName { kind: "group", name }))
+    }
+}
+
+#[cfg(feature = "muon")]
+impl<'a> OptimizerBuilder<'a, crate::AnyAlgorithm> {
+    /// Adds a model as two groups: `muon` for its hidden matrices, and then `adamw` for its vectors
+    /// and for everything in `outer_layers`, which are its embeddings and its output layer.
+    ///
+    /// A parameter is in a layer if that is its name, or whole parts of its name between dots. A
+    /// vector has at most one axis longer than 1. Every parameter needs its
+    /// [shape](TensorRef::with_shape), and steps take them in the order of [`Optimizer::param_names`].
+    ///
+    /// ```
+    /// use fusedstep::{Adam, Buffer, Device, Muon, Optimizer, Stream, TensorRef};
+    ///
+    /// let stream = Stream::new(&Device::emulator())?;
+    /// let [embedding, weight, bias] = [(); 3].map(|()| Buffer::<f32>::zeroed(&stream, 6).unwrap());
+    /// let params = [
+    ///     ("embed.weight", TensorRef::from(&embedding).with_shape(&[3, 2])),
+    ///     ("layer.weight", TensorRef::from(&weight).with_shape(&[3, 2])),
+    ///     ("layer.bias", TensorRef::from(&bias).with_shape(&[6])),
+    /// ];
+    /// let optimizer = Optimizer::builder(&stream)
+    ///     .muon_with_adamw(Muon::new(0.02), Adam::adamw(3e-4), params, &["embed"])
+    ///     .build()?;
+    /// assert!(optimizer.param_names().eq(["layer.weight", "embed.weight", "layer.bias"]));
+    /// # Ok::<(), fusedstep::Error>(())
+    /// ```
+    ///
+    /// [`build`](Self::build) refuses a layer that no parameter is in.
+    pub fn muon_with_adamw(
+        self,
+        muon: crate::Muon,
+        adamw: crate::Adam,
+        params: impl IntoIterator<Item = (impl Into<String>, impl Into<TensorRef<'a>>)>,
+        outer_layers: &[&str],
+    ) -> Self {
+        use crate::algorithm::{MUON_AND_ADAMW, split_for_muon};
+
+        let params = params.into_iter().map(|(name, param)| (name.into(), param.into()));
+        let params = crate::plan::collect_tensors(params);
+        match params.and_then(|params| split_for_muon(params, TensorRef::shape, outer_layers)) {
+            Ok([hidden, others]) => self.group(MUON_AND_ADAMW[0], muon.into(), hidden).group(
+                MUON_AND_ADAMW[1],
+                adamw.into(),
+                others,
+            ),
+            Err(error) => Self { refused: Some(error), ..self },
+        }
     }
 }
 

@@ -32,7 +32,7 @@ impl Families {
         registry: &Registry,
         storage: &Storage,
         lengths: &[usize],
-        averages: bool,
+        (averages, max_scratch_bytes): (bool, usize),
     ) -> Result<Self> {
         let key = |group: &Group| (group.settings.facts().name, group.kept.format);
         let (mut families, mut places) = (Vec::<Vec<&Group>>::new(), Vec::new());
@@ -60,6 +60,7 @@ impl Families {
                 tensors: lengths.len(),
                 compact: groups[0].kept.format.compact(),
                 averages,
+                max_scratch_bytes,
                 keys: &storage.keys,
                 counters: &storage.counters,
             };

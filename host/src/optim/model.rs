@@ -13,10 +13,13 @@ use super::mailbox::NormMailbox;
 use super::registry::Registry;
 use super::state::{Request, Storage, rounding_keys};
 use crate::algorithm::columns;
-use crate::distributed::{Exchange, Mode, Peers};
+use crate::distributed::{Exchange, Mode, Peers, Shares};
 use crate::memory::Array;
 use crate::plan::Slot;
 use crate::{Plan, Result, Stream};
+
+/// Enough for Muon to fill a GPU with the matrices of a model of any size.
+const DEFAULT_SCRATCH_BYTES: usize = 1 << 30;
 
 /// The builder's options that decide what is allocated and launched.
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,6 +29,7 @@ pub struct Options {
     pub mode: Option<Mode>,
     pub averages: bool,
     pub watches: bool,
+    pub max_scratch_bytes: Option<usize>,
 }
 
 pub struct Model {
@@ -91,7 +95,13 @@ impl Model {
         let tensors = lengths.len();
         let grad_norms = || Array::zeroed(stream, "the gradients' norms", 2 * tensors);
         let mut model = Self {
-            families: Families::new(stream, &registry, &storage, &lengths, options.averages)?,
+            families: Families::new(
+                stream,
+                &registry,
+                &storage,
+                &lengths,
+                (options.averages, options.max_scratch_bytes.unwrap_or(DEFAULT_SCRATCH_BYTES)),
+            )?,
             plan: Plan::named(stream, "the optimizer", lengths, registry.names.clone())?,
             grad_norms: needs_norms.then(grad_norms).transpose()?,
             norm_mailbox: options
@@ -174,8 +184,9 @@ impl Ranks {
     ) -> Result<Self> {
         let mut plan =
             Plan::named(stream, "the optimizer", lengths.into(), registry.names.clone())?;
-        let exchange =
-            Exchange::new(stream, mode, (lengths, &registry.additions), peers.rank, peers.size)?;
+        let shares =
+            Shares::new(mode, (&registry.work(), &registry.additions), peers.rank, peers.size);
+        let exchange = Exchange::new(stream, (mode, shares), lengths, peers.rank, peers.size)?;
         (0..lengths.len()).for_each(|tensor| plan.set(Slot::OUT, tensor, exchange.average(tensor)));
         Ok(Self { plan, exchange })
     }

@@ -138,6 +138,14 @@ impl Registry {
         self.param_indices.position("parameter", name)
     }
 
+    /// Each parameter's [work](crate::algorithm::Definition::work).
+    pub fn work(&self) -> Vec<usize> {
+        let work = |(param, name): (&Param, &String)| {
+            self.groups[param.group].settings.work(name, param.shape, param.len)
+        };
+        self.params.iter().zip(&self.names).map(work).collect()
+    }
+
     /// What the group of parameter number `param` keeps.
     pub fn kept(&self, param: usize) -> Kept {
         self.groups[self.params[param].group].kept

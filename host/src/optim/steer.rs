@@ -113,6 +113,11 @@ impl<A: GroupSettings> Optimizer<A> {
         self.model.registry.groups.iter().map(|group| group.name.as_str())
     }
 
+    /// The parameters' names, in the order that a step takes them.
+    pub fn param_names(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.model.registry.names.iter().map(String::as_str)
+    }
+
     /// A group's current settings.
     pub fn settings(&self, group: &str) -> Result<A> {
         let settings = A::from_erased(&*self.group(group)?.settings);
@@ -128,12 +133,20 @@ impl<A: GroupSettings> Optimizer<A> {
     /// [`Error::InvalidSetting`], also for a change that the group's state does not suit: another
     /// algorithm, turning AMSGrad on or off, starting SGD's momentum with dampening, and, once a
     /// step has been taken, NovoGrad's kind of decay or norm and its or LAMB's `grad_averaging`.
+    /// Muon's iteration and layouts cannot change at all.
     pub fn set_settings(&mut self, stream: &Stream, group: &str, settings: A) -> Result<()> {
         let (index, new) = (self.model.registry.group_index(group)?, settings.into_erased());
         let old = &self.model.registry.groups[index].settings;
         let checked =
             new.check().and_then(|()| old.check_change(&*new, self.latest == Latest::Build));
         checked.map_err(in_group(group))?;
+        if let Some(setting) = old.fixed_difference(&*new) {
+            return Err(Error::InvalidSetting {
+                setting: format!("`{setting}` of group `{group}`"),
+                value: "not what the group was built with".into(),
+                expected: "what it was, or build a new optimizer",
+            });
+        }
         self.change(stream, |this| {
             this.keep_states(stream, index, new.used_states())?;
             this.stage_settings(index, new)

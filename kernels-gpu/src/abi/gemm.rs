@@ -1,7 +1,5 @@
 //! The arguments of the GEMM's kernels. `L` is a [`Layout`](super::Layout), and `E` an epilogue.
 
-use core::marker::PhantomData;
-
 use super::{Matrix, TensorMap, WideDivisor};
 
 /// What the host must know of an epilogue: the work between a GEMM's accumulators and memory.
@@ -87,9 +85,8 @@ impl Partials {
 /// together share most of their operands in the L2 cache.
 const BAND_TILES: u32 = 8;
 
-/// The tiles of `C` that are computed, which are all of them. Kernels and the host know the set
-/// only through these methods, so another set, such as one triangle of a symmetric result, changes
-/// nothing else. A tile here is a whole cluster's.
+/// The order of a rectangle of tiles: all of `C`, or the folded [`Triangle`](super::Triangle) of a
+/// symmetric one. A tile here is a whole cluster's.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct TileSet {
@@ -165,7 +162,7 @@ pub struct GemmArgs<L, E> {
     /// Where the results go instead if there are several slices.
     pub partials: Partials,
     pub schedule: Schedule,
-    pub layout: PhantomData<L>,
+    pub layout: L,
 }
 
 /// A GEMM on Hopper, whose `k` is not 0. The kernel is persistent: it has from one cluster to one

@@ -88,19 +88,39 @@ pub trait Layout: Copy + 'static {
     /// For `A` and for `B`: whether it is MN-major, with a row in memory for each `k`. Otherwise it
     /// is K-major, with a row for each `m` or `n`.
     const MN_MAJOR: [bool; 2];
+
+    /// Whether only the methods below know that, as for a [`Symmetry`](super::Symmetry). If not,
+    /// kernels leave out the code for them.
+    const IS_CHOSEN_AT_LAUNCH: bool = false;
+
+    /// Whether `C` is symmetric, so that only its lower triangle of tiles is computed.
+    #[inline(always)]
+    fn is_triangle(&self) -> bool {
+        false
+    }
+
+    /// The least `k` at which operand `which` is MN-major, in a job whose `m` or `n` starts at
+    /// `first` and whose tile has this `side`.
+    #[inline(always)]
+    fn first_mn_major(&self, which: usize, _first: u32, _side: u32) -> u32 {
+        if Self::MN_MAJOR[which] { 0 } else { u32::MAX }
+    }
 }
 
 /// `C = A·Bᵀ`: `A` is stored `m` × `k`, and `B` is `n` × `k`.
-#[derive(Clone, Copy, Debug)]
-pub enum NT {}
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct NT;
 
 /// `C = A·B`: `A` is stored `m` × `k`, and `B` is `k` × `n`.
-#[derive(Clone, Copy, Debug)]
-pub enum NN {}
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct NN;
 
 /// `C = Aᵀ·B`: `A` is stored `k` × `m`, and `B` is `k` × `n`.
-#[derive(Clone, Copy, Debug)]
-pub enum TN {}
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct TN;
 
 impl Layout for NT {
     const MN_MAJOR: [bool; 2] = [false, false];

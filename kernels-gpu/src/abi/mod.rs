@@ -32,6 +32,8 @@ mod linear;
 mod linear_loss;
 mod matrix;
 mod mlp;
+#[cfg(feature = "muon")]
+mod muon;
 mod norm;
 #[cfg(feature = "layers")]
 mod normalization;
@@ -40,6 +42,7 @@ mod ranks;
 mod rotary;
 mod rows;
 mod sort;
+mod symmetric;
 mod table;
 mod update;
 mod weight_norm;
@@ -57,6 +60,8 @@ pub use linear::*;
 pub use linear_loss::*;
 pub use matrix::*;
 pub use mlp::*;
+#[cfg(feature = "muon")]
+pub use muon::*;
 pub use norm::*;
 #[cfg(feature = "layers")]
 pub use normalization::*;
@@ -65,6 +70,7 @@ pub use ranks::*;
 pub use rotary::*;
 pub use rows::*;
 pub use sort::*;
+pub use symmetric::*;
 pub use table::*;
 pub use update::*;
 pub use weight_norm::*;

@@ -104,6 +104,14 @@ impl Operand {
         }
     }
 
+    /// The tensor without its first `count` elements. An absent one stays absent.
+    #[cfg(feature = "muon")]
+    #[inline(always)]
+    pub(crate) fn skip(self, count: u64) -> Self {
+        let (format, count) = (self.format(), if self.is_present() { count } else { 0 });
+        Self(self.address() + count * u64::from(format.size())).known_as(format)
+    }
+
     /// The same tensor with its format stated, which lets the compiler drop the other formats.
     #[inline(always)]
     pub(crate) fn known_as(self, format: Format) -> Self {

@@ -21,6 +21,12 @@ pub struct Span {
 }
 
 impl Span {
+    /// The first `len` elements of operands that the kernel found for itself.
+    #[cfg(feature = "muon")]
+    pub fn leading(len: u32) -> Self {
+        Self { tensor: 0, start: 0, len }
+    }
+
     pub fn is_empty(self) -> bool {
         self.len == 0
     }

@@ -19,6 +19,8 @@ pub mod linear;
 #[cfg(feature = "layers")]
 pub mod linear_loss;
 pub mod mlp;
+#[cfg(feature = "muon")]
+pub mod muon;
 pub mod norm;
 #[cfg(feature = "layers")]
 pub mod normalization;

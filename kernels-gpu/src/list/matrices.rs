@@ -16,7 +16,7 @@ macro_rules! hopper {
         |args| gemm::hopper::gemm::<$type, _, _, { $shape.fragments_across() }>(args, $shape)
     };
 }
-#[cfg(feature = "layers")]
+#[cfg(any(feature = "layers", feature = "muon"))]
 pub(super) use hopper;
 
 kernels! {

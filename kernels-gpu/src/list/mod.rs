@@ -25,6 +25,8 @@ mod layers;
 mod linear_layers;
 mod matrices;
 mod optimizers;
+#[cfg(feature = "muon")]
+mod orthogonalising;
 #[cfg(feature = "layers")]
 mod row_layers;
 mod tensor_lists;
@@ -43,6 +45,8 @@ families! {
     linear_layers;
     matrices;
     optimizers;
+    #[cfg(feature = "muon")]
+    orthogonalising;
     #[cfg(feature = "layers")]
     row_layers;
     tensor_lists;

@@ -14,6 +14,8 @@ pub mod gated;
 pub mod lamb;
 pub mod lion;
 pub mod loss_scale;
+#[cfg(feature = "muon")]
+pub mod muon;
 pub mod norm;
 #[cfg(feature = "layers")]
 pub mod normalization;

@@ -6,6 +6,7 @@ mod layers;
 mod linear;
 mod loss_scale;
 mod mlp;
+mod muon;
 mod tensors;
 mod train;
 mod updates;
@@ -39,6 +40,7 @@ fn dispatch(case: &Case, stream: &Stream, tensors: &mut Tensors) -> Result<()> {
         "lamb_stage2" => updates::lamb_stage2,
         "update_scale" | "update_scale_hysteresis" => loss_scale::update_scale,
         "train" => train::train,
+        "muon" => muon::muon,
         "weight_norm" => weight_norm::weight_norm,
         "mlp" => mlp::mlp,
         "layer_norm" | "rms_norm" => layers::norm,

@@ -28,7 +28,7 @@ fn cargo_for_gpu(subcommand: &str) -> Result<Command> {
         .args([
             subcommand,
             "--package=fusedstep-kernels",
-            "--features=layers",
+            "--features=layers,muon",
             "--profile=ptx",
             "--target-dir=target/gpu",
         ])

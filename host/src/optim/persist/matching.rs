@@ -134,6 +134,11 @@ impl Matcher<'_> {
             conflicts.push(difference(&setting, value, &theirs[field]));
         }
         let keeps_own = self.options.keeps_settings();
+        if let Some(field) = own.settings.fixed_difference(&*settings).filter(|_| !keeps_own) {
+            let setting = format!("`{field}` of group `{}`", group.name);
+            let setting = difference(&setting, &ours[field], &theirs[field]);
+            return Err(self.needs("keep_settings", format!("a load cannot change {setting}")));
+        }
         Ok(if keeps_own { own } else { ChosenGroup { settings, states: kept.states } })
     }
 

@@ -103,6 +103,12 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
         }
     }
 
+    /// Multiplies each sum by `factor`.
+    #[inline(always)]
+    pub fn scale(&mut self, factor: f32) {
+        self.map_pairs(|_, pair| [pair[0] * factor, pair[1] * factor]);
+    }
+
     /// Replaces each sum by `combine(sum, element)`, with the element at its place in a tile of a
     /// half type.
     ///

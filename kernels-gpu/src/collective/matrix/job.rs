@@ -2,8 +2,8 @@
 
 use core::ops::Range;
 
-use crate::abi::Schedule;
-use crate::shapes::TileShape;
+use crate::abi::{GemmArgs, Layout, Schedule, Triangle};
+use crate::shapes::{STEP_BYTES, TileShape};
 
 /// One block's share of a job.
 pub struct Job {
@@ -30,5 +30,26 @@ impl Job {
             batch_index,
             steps: first_step..schedule.steps.min(first_step + schedule.steps_per_slice),
         }
+    }
+}
+
+/// For a layout that is [chosen at launch](Layout::IS_CHOSEN_AT_LAUNCH), whose tiles are square and
+/// whose elements have two bytes.
+impl Job {
+    /// Moves a job of a folded [`Triangle`] to its place in `C`. Any other stays where it is.
+    #[inline(always)]
+    pub fn unfold<L: Layout, E>(&mut self, gemm: &GemmArgs<L, E>, shape: TileShape) {
+        if gemm.layout.is_triangle() {
+            let (side, [top, left]) = (shape.columns, self.corner);
+            let triangle = Triangle(gemm.output.c.rows.div_ceil(side));
+            let [row, column] = triangle.unfold([top / side, left / side]);
+            self.corner = [row * side + top % side, column * side];
+        }
+    }
+
+    /// The step from which operand `which` is MN-major. That is no sooner for `A` than for `B`.
+    #[inline(always)]
+    pub fn first_mn_major_step(&self, layout: &impl Layout, shape: TileShape, which: usize) -> u32 {
+        layout.first_mn_major(which, self.corner[which], shape.columns) / (STEP_BYTES / 2)
     }
 }

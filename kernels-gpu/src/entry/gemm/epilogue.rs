@@ -1,6 +1,6 @@
 //! What an operation may do to a GEMM's results before they are stored.
 
-use crate::abi::{EpilogueArgs, Identity, Matrix};
+use crate::abi::{Blend, EpilogueArgs, Identity, Matrix};
 use crate::collective::matrix::accumulator::Accumulator;
 use crate::collective::matrix::tile::Tile;
 use crate::collective::matrix::vector::Vector;
@@ -16,6 +16,17 @@ pub trait Epilogue: EpilogueArgs {
     const MAY_ADD_ROW: bool = false;
     /// Likewise for the [source](EpilogueArgs::source).
     const MAY_HAVE_SOURCE: bool = false;
+    /// Whether it is a [`Blend`], for which the tensor cores' kernels use [`Self::weights`].
+    const BLENDS: bool = false;
+
+    /// The weights of the product and of the source, in matrix `batch_index`.
+    ///
+    /// # Safety
+    /// The contract.
+    #[inline(always)]
+    unsafe fn weights(&self, _batch_index: u32) -> [f32; 2] {
+        [1.0, 0.0]
+    }
 
     /// A row that is added to every row of `C` before rounding, or an absent one.
     #[inline(always)]
@@ -87,3 +98,16 @@ pub trait Epilogue: EpilogueArgs {
 }
 
 impl Epilogue for Identity {}
+
+impl Epilogue for Blend {
+    const MAY_HAVE_SOURCE: bool = true;
+    const BLENDS: bool = true;
+
+    #[inline(always)]
+    unsafe fn weights(&self, batch_index: u32) -> [f32; 2] {
+        // SAFETY: the contract, under which there is a factor for each matrix.
+        let factor = self.factors.map_or(1.0, |factors| unsafe { factors.read(batch_index) });
+        let factor = if self.squares_factor { factor * factor } else { factor };
+        [self.weights[0] * factor, self.weights[1] * factor]
+    }
+}

@@ -7,7 +7,7 @@
 use core::mem::offset_of;
 
 use super::epilogue::Epilogue;
-use crate::abi::{HopperArgs, Layout, TensorMap};
+use crate::abi::{HopperArgs, Layout, NN, NT, TN, TensorMap};
 use crate::collective::matrix::accumulator::Accumulator;
 use crate::collective::matrix::column_sums::ColumnSums;
 use crate::collective::matrix::job::Job;
@@ -16,7 +16,7 @@ use crate::collective::matrix::row_broadcast::RowBroadcast;
 use crate::collective::matrix::tile::{Team, Tile, moved, swapped_if};
 use crate::device::hopper::{cluster, dependent_launch, is_leader, mbarrier, tma, wgmma};
 use crate::device::{PANEL_BYTES, WARP_SIZE, afresh, argument, thread, warp};
-use crate::rules::Stored;
+use crate::rules::{Real, Stored};
 use crate::shapes::{STEP_BYTES, TileShape};
 
 const WARP_ROWS: u32 = TensorMap::RESULT_BOX_ROWS;
@@ -51,7 +51,7 @@ pub unsafe fn gemm<T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize
             let results = ring.own_results(warp);
             let mut consumer =
                 Consumer::<T, L, E, N> { args, warp, ring, results, source_parity: 0 };
-            each_job(args, shape, |job| consumer.run(job));
+            each_job(args, shape, |job| consumer.run(job, shape));
             tma::wait_for_stores();
         }
         // A block must not exit while the other block may still arrive at its mbarriers.
@@ -63,7 +63,7 @@ pub unsafe fn gemm<T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize
 
 /// Calls `work` with each of this block's jobs, once the kernels that it depends on have ended.
 #[inline(always)]
-fn each_job<L, E>(args: &HopperArgs<L, E>, shape: TileShape, mut work: impl FnMut(&Job)) {
+fn each_job<L: Layout, E>(args: &HopperArgs<L, E>, shape: TileShape, mut work: impl FnMut(&Job)) {
     let (schedule, mut index) = (&args.gemm.schedule, thread::block_idx_x());
     let mut job = Job::new(schedule, shape, index);
     if !args.is_independent {
@@ -72,6 +72,9 @@ fn each_job<L, E>(args: &HopperArgs<L, E>, shape: TileShape, mut work: impl FnMu
     // Only after the wait: an independent GEMM that comes next relies on this one having waited.
     dependent_launch::let_next_start();
     loop {
+        if L::IS_CHOSEN_AT_LAUNCH {
+            job.unfold(&args.gemm, shape);
+        }
         work(&job);
         index += thread::grid_dim_x();
         if index >= schedule.jobs() * shape.cluster {
@@ -103,7 +106,13 @@ unsafe fn produce<T: Stored, L: Layout, E: Epilogue>(
                     for panel in 0..(shape.rows + shape.columns) / PANEL {
                         let which = usize::from(panel >= shape.rows / PANEL);
                         let first = job.corner[which] + panel * PANEL - which as u32 * shape.rows;
-                        let [row, column] = swapped_if(L::MN_MAJOR[which], [first, step * PANEL]);
+                        let mn_major = match L::IS_CHOSEN_AT_LAUNCH {
+                            true => {
+                                step >= job.first_mn_major_step(&args.gemm.layout, shape, which)
+                            }
+                            false => L::MN_MAJOR[which],
+                        };
+                        let [row, column] = swapped_if(mn_major, [first, step * PANEL]);
                         let map = argument::address(args, maps[which]);
                         let (offset, at) =
                             (start + panel * PANEL_BYTES, [job.batch_index, row, column]);
@@ -120,6 +129,28 @@ unsafe fn produce<T: Stored, L: Layout, E: Epilogue>(
     });
 }
 
+/// Starts the `wgmma`s of one step, whose operands are at these offsets, as one group.
+///
+/// # Safety
+/// As for [`wgmma::multiply`].
+#[inline(always)]
+unsafe fn start_step<T: Stored, L: Layout, const N: usize>(
+    [a, b]: [u32; 2],
+    fragments: &mut [[f32; 4]; N],
+) {
+    // 16 values of `k` are 16 rows of an MN-major operand, or 32 bytes of a K-major one's rows.
+    let strides = L::MN_MAJOR.map(|mn_major| if mn_major { 16 * STEP_BYTES } else { 32 });
+    // SAFETY: the caller's conditions.
+    unsafe {
+        wgmma::fence();
+        for k_block in 0..4 {
+            let operands = [a + k_block * strides[0], b + k_block * strides[1]];
+            wgmma::multiply::<L, N>(T::STORED_AS, operands, fragments);
+        }
+        wgmma::commit();
+    }
+}
+
 /// A consumer warp. For every unsafe method: the contract and the conditions of [`Ring`] hold, and
 /// the whole warpgroup makes the call.
 struct Consumer<'a, T, L, E, const N: usize> {
@@ -134,13 +165,13 @@ struct Consumer<'a, T, L, E, const N: usize> {
 
 impl<T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer<'_, T, L, E, N> {
     #[inline(always)]
-    unsafe fn run(&mut self, job: &Job) {
+    unsafe fn run(&mut self, job: &Job, shape: TileShape) {
         let gemm = &self.args.gemm;
         let corner = moved(job.corner, [self.warp * WARP_ROWS, 0]);
         // SAFETY: the type's conditions. No other warp has these rows of this job.
         unsafe {
             let row = RowBroadcast::load::<T>(&gemm.added_row(job), corner[1], N);
-            let mut accumulator = self.main_loop(job, corner);
+            let mut accumulator = self.main_loop(job, shape, corner);
             if E::MAY_ADD_ROW && gemm.output.epilogue.added_row().is_present() {
                 row.add_to::<T, 1, N>(&mut accumulator);
             }
@@ -155,15 +186,18 @@ impl<T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer<'_,
 
     /// One step's `wgmma`s are always in flight, so each stage is released one step late.
     #[inline(always)]
-    unsafe fn main_loop(&mut self, job: &Job, corner: [u32; 2]) -> Accumulator<1, N> {
+    unsafe fn main_loop(
+        &mut self,
+        job: &Job,
+        shape: TileShape,
+        corner: [u32; 2],
+    ) -> Accumulator<1, N> {
         let gemm = &self.args.gemm;
         let mut accumulator = Accumulator::<1, N>::zero([0, 0]);
         // SAFETY: the type's conditions. No other warp has these rows of this job.
         unsafe { gemm.output.epilogue.resume(&mut accumulator, corner) };
         let fragments = &mut accumulator.fragments[0];
         let mut sums_of_a = ColumnSums::<T>::new(WARP_ROWS);
-        // 16 values of `k` are 16 rows of an MN-major operand, or 32 bytes of a K-major one's rows.
-        let strides = L::MN_MAJOR.map(|mn_major| if mn_major { 16 * STEP_BYTES } else { 32 });
         // Late enough for the last job's results to have left the staging tile, and early enough
         // for the source to arrive in time.
         let source_step = job.steps.start.max(job.steps.end.saturating_sub(4));
@@ -174,12 +208,17 @@ impl<T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer<'_,
                 let [tile_a, tile_b] = self.ring.operands::<T, L>();
                 let (a, b) = (tile_a.start() + self.warp / 4 * PANEL_BYTES, tile_b.start());
                 self.ring.wait_until_full();
-                wgmma::fence();
-                for k_block in 0..4 {
-                    let operands = [a + k_block * strides[0], b + k_block * strides[1]];
-                    wgmma::multiply::<L, N>(T::STORED_AS, operands, fragments);
+                let is_mn_major =
+                    |which| step >= job.first_mn_major_step(&gemm.layout, shape, which);
+                if !L::IS_CHOSEN_AT_LAUNCH {
+                    start_step::<T, L, N>([a, b], fragments);
+                } else if is_mn_major(0) {
+                    start_step::<T, TN, N>([a, b], fragments);
+                } else if is_mn_major(1) {
+                    start_step::<T, NN, N>([a, b], fragments);
+                } else {
+                    start_step::<T, NT, N>([a, b], fragments);
                 }
-                wgmma::commit();
                 wgmma::wait::<1>(fragments);
                 if step != job.steps.start {
                     previous.release();
@@ -245,10 +284,19 @@ impl<T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer<'_,
         // SAFETY: the type's conditions. Each lane reads the source only where it then stages its
         // own results, and warp barriers lie on both sides of the staging.
         unsafe {
+            let [of_product, of_source] = output.epilogue.weights(job.batch_index);
+            if E::BLENDS {
+                accumulator.scale(of_product);
+            }
             if self.loads_source() {
                 mbarrier::wait(self.ring.own_mbarrier(self.warp), self.source_parity);
                 self.source_parity ^= 1;
-                accumulator.combine_with(results, E::combine);
+                match E::BLENDS {
+                    true => {
+                        accumulator.combine_with(results, |sum, x| Real::mul_add(of_source, x, sum))
+                    }
+                    false => accumulator.combine_with(results, E::combine),
+                }
             }
             tma::wait_for_stores();
             warp::sync_warp();
