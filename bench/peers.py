@@ -12,11 +12,19 @@ from typing import TypeVar
 
 import torch
 
-from peer_parts import attention, layers, mlp, multi, weight_norm
+from peer_parts import attention, layers, mlp, multi, muon, weight_norm
 from peer_parts.timing import Recorder
 
-PARTS = ("multi", "weight_norm", "weight_norm_compile", "adam_compile", "layers", *mlp.PARTS)
-LAYER_PEERS = (*layers.PEERS, *attention.BACK_ENDS)
+PARTS = (
+    "multi",
+    "muon",
+    "weight_norm",
+    "weight_norm_compile",
+    "adam_compile",
+    "layers",
+    *mlp.PARTS,
+)
+PEERS = sorted({*layers.PEERS, *attention.BACK_ENDS, *muon.PEERS})
 
 # Compiling an optimizer's step takes minutes, and longer the more tensors it has.
 COMPILED_WORKS = ("gpt2", "resnet50")
@@ -52,9 +60,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--peers",
         nargs="+",
-        choices=LAYER_PEERS,
-        default=LAYER_PEERS,
-        help="only these peers of the layers",
+        choices=PEERS,
+        default=PEERS,
+        help="only these peers of the layers and of Muon",
     )
     arguments = parser.parse_args()
     arguments.parts = arguments.parts or ([] if arguments.networks else ["multi"])
@@ -85,6 +93,10 @@ def main() -> None:
     if "multi" in arguments.parts:
         for work in chosen(workloads, arguments.works):
             multi.run(recorder, work, workloads[work])
+            torch.cuda.empty_cache()
+    if "muon" in arguments.parts:
+        for work in chosen(muon.MODELS, arguments.works):
+            muon.run(recorder, work, arguments.peers)
             torch.cuda.empty_cache()
     if "weight_norm" in arguments.parts:
         weight_norm.run(recorder)

@@ -5,6 +5,7 @@ mod host;
 mod layers;
 mod mlp;
 mod multi;
+mod muon;
 mod timer;
 mod weight_norm;
 
@@ -35,6 +36,8 @@ struct Arguments {
 enum Part {
     /// The multi-tensor operations and the whole step.
     Multi,
+    /// Muon's step.
+    Muon,
     /// Queueing time, memory overhead and start-up.
     Host,
     /// Weight norm on the shapes that the peers run.
@@ -61,6 +64,9 @@ fn main() -> Result<()> {
     let mut timer = Timer::new(&stream, arguments.out.clone(), arguments.works.clone())?;
     if wanted(Part::Multi) {
         multi::run(&mut timer)?;
+    }
+    if wanted(Part::Muon) {
+        muon::run(&mut timer)?;
     }
     if wanted(Part::WeightNorm) {
         weight_norm::shapes(&mut timer)?;

@@ -14,6 +14,7 @@ const COMMON_DATA: &[(&str, &str)] =
     &[("xtask/run.sh", "run.sh"), ("bench/workloads.txt", "workloads.txt")];
 const LIBRARY_DATA: &[(&str, &str)] = &[
     ("bench/peers.py", "peers.py"),
+    ("bench/muon_accuracy.py", "muon_accuracy.py"),
     ("bench/peer_parts", "peer_parts"),
     ("host/examples/from_pytorch", "from_pytorch"),
     ("tests/conformance", "conformance"),
