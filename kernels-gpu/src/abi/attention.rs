@@ -237,3 +237,36 @@ impl AttentionTile {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn every_tile_has_one_block_whatever_the_sections() {
+        let (batch, key_heads, group, tiles) = (3, 5, 2, 7);
+        let shape = AttentionShape {
+            batch,
+            key_heads,
+            group,
+            queries: 0,
+            keys: 0,
+            scale: 1.0,
+            causal: true,
+            query_lengths: None,
+            key_lengths: None,
+        };
+        for section in 1..=batch * key_heads {
+            let (order, mut seen) =
+                (TileOrder::new(&shape, tiles, group, section), BTreeSet::new());
+            for block in 0..batch * shape.heads() * tiles {
+                let TilePlace { head: [sequence, head], key_head, rank } = order.place(block);
+                assert!(sequence < batch && head < shape.heads() && rank < tiles);
+                assert_eq!(key_head, [sequence, head / group]);
+                assert!(seen.insert((sequence, head, rank)), "two blocks share a tile");
+            }
+        }
+    }
+}

@@ -20,8 +20,8 @@ pub unsafe fn forward<
     let (block, shape) = (Block::<T, W, M, N, 1>::NEW, &args.shape);
     let (mut y, mut softmaxes) = (block.zeros(), Softmaxes::<M>::EMPTY);
 
-    // SAFETY: the contract. Every branch around a barrier is the same for the whole block, and every
-    // other for the whole warp. Each query's outputs have one block, and its logarithm one lane.
+    // SAFETY: the contract. Every branch around a barrier is the same for the whole block, and one
+    // around a product for the whole warp. A query's outputs have one block, and its logarithm one lane.
     unsafe {
         let queries = Queries::of_block(&block, args, order);
         queries.valid_in(&args.q).load_into(&block.kept(0), queries.top);
