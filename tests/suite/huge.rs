@@ -15,11 +15,12 @@ use fusedstep::ops::{
 };
 use fusedstep::weight_norm::{Backward, Forward, WeightNorm};
 use fusedstep::{
-    Adagrad, Adam, Buffer, DType, GradAccumulator, Lamb, LossScale, LossScaler, NormType,
-    Optimizer, Plan, State, StateFormat, Stream, Update, View, bf16, f16,
+    Adagrad, Adam, Buffer, DType, GradAccumulator, Lamb, LossScale, LossScaler, MatrixLayout, Muon,
+    NormType, Optimizer, Plan, State, StateFormat, Stream, TensorRef, Update, View, bf16, f16,
 };
 use fusedstep_tests::Number;
 
+use crate::muon::reference as muon;
 use crate::reference::{self, Rule, l2, scaled};
 use crate::support::*;
 use crate::weight_norm::{Inputs, Outputs, Shape, assert_slice};
@@ -299,6 +300,33 @@ fn compact_state() -> Outcome {
             let exact = P[end] - 0.5 * G[end].signum();
             assert!((found - exact).abs() < 0.25 / 8.0, "{format:?}: {found} is not {exact}");
         }
+    }
+    Ok(())
+}
+
+/// The ends are in the first and the last row, of one matrix or of a stack. They share no column.
+#[test]
+fn muon_on_a_wide_matrix_and_on_a_stack() -> Outcome {
+    let turn = Turn::take();
+    let (wide, stack) = match cfg!(feature = "cuda") {
+        true => ([64, (1 << 25) + 8], [(1 << 15) + 1, 256, 256]),
+        false => ([4, 16], [3, 8, 8]),
+    };
+    let settings = Muon::new(1.0).ns_steps(2).layout("p", MatrixLayout::stack());
+    let direction = |shape, u: &[f64]| muon::flat(&muon::exact(&settings, &muon::matrix(shape, u)));
+    let together = direction([2, 2 * END], &[&G[..END], &ZEROS, &G[END..]].concat());
+    let cases = [
+        (&wide[..], [&together[..END], &together[3 * END..]].concat()),
+        (&stack[..], G.chunks(END).flat_map(|row| direction([1, END], row)).collect()),
+    ];
+    for (shape, expected) in cases {
+        let len = shape.iter().product();
+        let (mut p, g) = (turn.tensor_of::<f32>(len, &ZEROS), turn.tensor_of::<bf16>(len, &G));
+        let named = [("p", TensorRef::from(&p).with_shape(shape))];
+        let builder = Optimizer::builder(&turn.stream).group("all", settings.clone(), named);
+        builder.build()?.step(&turn.stream, [Update::new(&mut p, &g)])?;
+        let found = -muon::matrix([2, END], &turn.ends(p.view()));
+        assert!(muon::distance(&found, &muon::matrix([2, END], &expected)) < 0.006, "{found}");
     }
     Ok(())
 }

@@ -1,7 +1,9 @@
 //! Each matrix of a parameter gets the update that it would get alone.
 
 use fusedstep::{MatrixLayout, Muon};
-use ndarray::{Axis, concatenate, s};
+use ndarray::{Array3, Axis, concatenate, s};
+use proptest::collection::vec;
+use proptest::prelude::any;
 
 use super::reference::*;
 use super::run::*;
@@ -56,4 +58,35 @@ fn an_empty_matrix_is_left_alone() -> Outcome {
     run.step(&[vec![]])?;
     assert_eq!(run.optimizer.wait_report(&run.stream)?.step, 1);
     Ok(())
+}
+
+#[test]
+fn any_stack_of_blocks_is_near_f64() {
+    let (cases, most) = if cfg!(feature = "cuda") { (24, 200_usize) } else { (6, 20) };
+    let layouts = (1..3_usize, vec(1..most, 1..4), 1..most, any::<[bool; 2]>());
+    for_all(cases, layouts, |(count, blocks, inputs, [is_transposed, is_portable]), values| {
+        let outputs = blocks.iter().sum();
+        let u = flat(&gaussian(values, [count * outputs, inputs]));
+        let u = Array3::from_shape_vec((count, outputs, inputs), u).unwrap();
+        let (mut expected, mut first) = (u.clone(), 0);
+        for block in &blocks {
+            for index in 0..count {
+                let mut part = expected.slice_mut(s![index, first..first + block, ..]);
+                let own = part.to_owned();
+                part.assign(&(adjustment(&quick(), &own) * exact(&quick(), &own)));
+            }
+            first += block;
+        }
+
+        let layout = MatrixLayout::stack().blocks(blocks);
+        let (layout, axes) =
+            if is_transposed { (layout.transposed(), [0, 2, 1]) } else { (layout, [0, 1, 2]) };
+        let [u, expected] = [u, expected].map(|tensor| tensor.permuted_axes(axes));
+        let [stored, expected] =
+            [&u, &expected].map(|tensor| Vec::from_iter(tensor.iter().copied()));
+        let found = update_of(&with(layout).portable(is_portable), u.shape(), &stored);
+        let [found, expected] = [found, expected].map(|values| matrix([1, u.len()], &values));
+        assert!(distance(&found, &expected) < 0.006);
+        Ok(())
+    });
 }

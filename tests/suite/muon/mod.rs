@@ -3,7 +3,7 @@
 mod accuracy;
 mod faults;
 mod layouts;
-mod reference;
+pub mod reference;
 mod refusals;
 mod run;
 mod together;

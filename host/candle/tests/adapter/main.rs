@@ -7,6 +7,7 @@ mod cuda;
 mod cut_off;
 mod gradients;
 mod layers;
+mod muon;
 mod refusals;
 mod scaling;
 mod steering;
