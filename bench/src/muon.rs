@@ -16,7 +16,9 @@ const MODELS: [(&str, [[usize; 3]; 4]); 3] = [
 pub fn run(timer: &mut Timer<'_>) -> Result<()> {
     let (stream, mut normal) = (timer.stream, Normal::new(timer.stream)?);
     for (work, matrices) in MODELS {
-        if !timer.wants(work) {
+        let mut ops = vec![("muon", false), ("muon-portable", true)];
+        ops.retain(|(op, _)| timer.wants(&format!("{op} {work}")));
+        if ops.is_empty() {
             continue;
         }
         let shapes =
@@ -29,7 +31,7 @@ pub fn run(timer: &mut Timer<'_>) -> Result<()> {
                 .collect()
         };
         let (mut params, grads) = (draw(0.02)?, draw(0.01)?);
-        for (op, portable) in [("muon", false), ("muon-portable", true)] {
+        for (op, portable) in ops {
             let named = params.iter().zip(&shapes).enumerate().map(|(index, (param, shape))| {
                 (index.to_string(), TensorRef::from(param).with_shape(shape))
             });

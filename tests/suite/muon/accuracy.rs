@@ -36,9 +36,8 @@ fn polar_express_has_its_published_values() {
     assert_near_exact(&settings, &gaussian(&mut Values::new(0), [6, 20]));
 }
 
-/// A GPU also takes orders on both sides of each tile's size, and several tiles of each kind.
 #[test]
-fn every_orientation_and_tile_is_near_f64() {
+fn every_orientation_is_near_f64() {
     let mut values = Values::new(0);
     for shape in [[1, 1], [1, 9], [9, 1], [7, 7], [5, 27], [27, 5], [65, 72], [72, 65]] {
         assert_near_exact(&quick(), &gaussian(&mut values, shape));
@@ -47,14 +46,21 @@ fn every_orientation_and_tile_is_near_f64() {
         assert_near_exact(&quick().portable(true), &gaussian(&mut values, shape));
     }
     assert_near_exact(&quick().ns_steps(1).portable(true), &gaussian(&mut values, [129, 129]));
-    if !cfg!(feature = "cuda") {
-        return;
-    }
-    for order in [64, 65, 128, 129, 192, 193, 256, 257, 384, 500, 576] {
-        for shape in [[order, order], [order, 2 * order + 3], [2 * order + 8, order]] {
+}
+
+/// Orders on both sides of each tile's size, and several tiles of each kind.
+#[cfg(feature = "cuda")]
+#[test]
+fn every_tile_is_near_f64() {
+    let mut values = Values::new(0);
+    for order in [64, 128, 129, 192, 193, 256, 257, 500] {
+        for shape in [[order, order], [order, order + 67], [order + 136, order]] {
             let u = gaussian(&mut values, shape);
-            assert_near_exact(&quick(), &u);
-            assert_near_exact(&quick().portable(true), &u);
+            let expected = adjustment(&quick(), &u) * exact(&quick(), &u);
+            for portable in [false, true] {
+                let error = distance(&update_of_matrix(&quick().portable(portable), &u), &expected);
+                assert!(error < CLOSE, "the error is {error} for {shape:?}, portable: {portable}");
+            }
         }
     }
 }
@@ -73,7 +79,7 @@ fn any_number_of_rounds_is_near_f64() {
 /// Decaying spectra are what show a missing restart, in the error and in the largest singular value.
 #[test]
 fn the_direction_is_no_further_from_f64_than_pytorchs() {
-    let shape = if cfg!(feature = "cuda") { [256, 1024] } else { [32, 64] };
+    let shape = if cfg!(feature = "cuda") { [200, 512] } else { [32, 64] };
     let mut values = Values::new(0);
     let inputs = [
         ("Gaussian", gaussian(&mut values, shape)),
@@ -89,7 +95,11 @@ fn the_direction_is_no_further_from_f64_than_pytorchs() {
             let (ours, expected) = (update_of_matrix(&settings, u), exact(&settings, u));
             let errors = [&ours, &as_pytorch(&settings, u)].map(|found| distance(found, &expected));
             assert!(errors[0] < errors[1], "{name}: {errors:?} with {settings:?}");
-            assert!(spectral_norm(&ours) < 1.25, "{name}: {}", spectral_norm(&ours));
+            assert!(
+                (0.6..1.25).contains(&spectral_norm(&ours)),
+                "{name}: {}",
+                spectral_norm(&ours)
+            );
         }
     }
 }

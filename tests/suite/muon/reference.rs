@@ -71,16 +71,16 @@ pub fn step(settings: &Muon, [weight, momentum]: [&mut Matrix; 2], grad: &Matrix
     *weight = (1.0 - settings.lr * settings.weight_decay) * &*weight - step;
 }
 
-/// The largest singular value, by the power method.
+/// A bound on the largest singular value, within a few thousandths: the norm of a high power of the
+/// Gram matrix, to the inverse power.
 pub fn spectral_norm(matrix: &Matrix) -> f64 {
-    let mut vector = Array1::from(Values::new(1).signed(matrix.ncols()));
-    let mut square = 0.0;
-    for _ in 0..100 {
-        vector = matrix.t().dot(&matrix.dot(&vector));
-        square = vector.dot(&vector).sqrt();
-        vector /= square;
+    let (mut power, mut bound) = (matrix.dot(&matrix.t()), 1.0);
+    for squarings in 1..=10 {
+        let size = norm(&power);
+        bound *= size.powf(0.5_f64.powi(squarings));
+        power = power.dot(&power) / (size * size);
     }
-    square.sqrt()
+    bound
 }
 
 /// Normally distributed values that an `f32` holds.
