@@ -168,9 +168,10 @@ impl LossScaler {
         for (field, value) in
             [(self.scale(), fresh.state.scale), (self.inv_scale(), fresh.inv_scale)]
         {
+            let source = (&raw const value).cast();
             // SAFETY: the field is one live `f32` on this device, the value is on the stack, and
             // the queue is not capturing.
-            unsafe { queue.upload(field.address(), (&raw const value).cast(), size_of::<f32>()) }?;
+            unsafe { queue.upload_staged(field.address(), source, size_of::<f32>()) }?;
         }
         Ok(())
     }

@@ -60,6 +60,8 @@ impl Knobs {
 
 pub struct Control {
     knobs: Knobs,
+    /// Whether the caller has set the multiplier, even to 1.
+    pub multiplier_is_chosen: bool,
     pub steering: Arc<Mirrored<Steering>>,
     pub progress: Array<Progress>,
     pub scaler: LossScaler,
@@ -80,6 +82,7 @@ impl Control {
         };
         Ok(Self {
             knobs: knobs.normalised(),
+            multiplier_is_chosen: false,
             steering: Arc::new(Mirrored::new(stream, WHAT, vec![steering])?),
             progress: Array::from_slice(stream, WHAT, &[Progress::default()])?,
             mailbox: Mailbox::new(stream.device(), scaler.status(stream)?.scale)?,

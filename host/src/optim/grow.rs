@@ -61,6 +61,7 @@ impl<A: GroupSettings> Optimizer<A> {
         let group = NewGroup::new(name, settings, format, params);
         let grown = group.and_then(|group| self.grown(stream, group));
         self.model = self.agree(stream, "add_group", grown)?;
+        self.resumption.extend(&self.model);
         self.graphs.outdate(tables(&self.model, &self.control));
         Ok(())
     }

@@ -114,6 +114,18 @@ impl Resumption {
         Ok(())
     }
 
+    /// Takes a `model` that has gained parameters. If a load awaits its first step, they may not
+    /// have been restored yet either, so that step starts their copies again too.
+    pub fn extend(&mut self, model: &Model) {
+        if let Some(pending) = &mut *self.shared.lock() {
+            let fresh =
+                Duty { expected: Expected::Anything, starts_master: true, starts_average: true };
+            pending.duties.resize(model.registry.params.len(), fresh);
+            (pending.names, pending.storage) =
+                (model.registry.names.clone(), model.storage.clone());
+        }
+    }
+
     /// Does any duties before an eager step. If it fails, they remain and nothing has changed.
     ///
     /// # Safety

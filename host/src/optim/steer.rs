@@ -64,7 +64,9 @@ impl<A: GroupSettings> Optimizer<A> {
     /// ones too. This replaces the last multiplier, and leaves the groups' own rates as they are,
     /// so a [`schedule`](crate::schedule) can drive all groups in proportion. Does not wait.
     pub fn set_lr_multiplier(&mut self, stream: &Stream, multiplier: f64) -> Result<()> {
-        self.set_knobs(stream, Knobs { lr_multiplier: multiplier, ..self.control.knobs() })
+        self.set_knobs(stream, Knobs { lr_multiplier: multiplier, ..self.control.knobs() })?;
+        self.control.multiplier_is_chosen = true;
+        Ok(())
     }
 
     /// Sets every group's learning rate for the steps that follow, captured ones too. Does not wait.

@@ -52,6 +52,19 @@ struct Locked<'a> {
 
 const ABSENT: &str = "a tensor that is always lent is absent";
 
+/// The `view` of an [`Input`] or [`Output`] in its tensor's own floating-point type, if it is present.
+macro_rules! float_view {
+    ($handle:ident) => {{
+        let Some(Locked { loan, .. }) = $handle.0 else { return Ok(None) };
+        Ok(Some(match loan.tensor.dtype() {
+            DType::F32 => $handle.view::<f32>()?.into(),
+            DType::F16 => $handle.view::<f16>()?.into(),
+            DType::BF16 => $handle.view::<bf16>()?.into(),
+            _ => return Err(loan.wrong_type()),
+        }))
+    }};
+}
+
 impl<'a> Input<'a> {
     /// # Safety
     /// For all of `'a`, the memory meets the conditions of [`View::lent`].
@@ -61,13 +74,7 @@ impl<'a> Input<'a> {
 
     /// As a floating-point tensor that may be absent.
     pub fn optional(self) -> Result<Option<TensorRef<'a>>> {
-        let Some(Locked { loan, .. }) = self.0 else { return Ok(None) };
-        Ok(Some(match loan.tensor.dtype() {
-            DType::F32 => self.view::<f32>()?.into(),
-            DType::F16 => self.view::<f16>()?.into(),
-            DType::BF16 => self.view::<bf16>()?.into(),
-            _ => return Err(loan.wrong_type()),
-        }))
+        float_view!(self)
     }
 
     /// As a floating-point tensor. It must be present.
@@ -94,13 +101,7 @@ impl<'a> Output<'a> {
 
     /// As a floating-point tensor that may be absent.
     pub fn optional(self) -> Result<Option<TensorMut<'a>>> {
-        let Some(Locked { loan, .. }) = self.0 else { return Ok(None) };
-        Ok(Some(match loan.tensor.dtype() {
-            DType::F32 => self.view::<f32>()?.into(),
-            DType::F16 => self.view::<f16>()?.into(),
-            DType::BF16 => self.view::<bf16>()?.into(),
-            _ => return Err(loan.wrong_type()),
-        }))
+        float_view!(self)
     }
 
     /// As a floating-point tensor. It must be present.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use fusedstep::{GroupSettings, LoadOptions, LoadReport};
 
-use super::Optimizer;
+use super::{Masters, Optimizer};
 use crate::{Error, Result};
 
 impl<A: GroupSettings> Optimizer<A> {
@@ -60,8 +60,7 @@ impl<A: GroupSettings> Optimizer<A> {
     }
 
     fn finish_load(&mut self) -> Result<()> {
-        // The core itself has the master weights that the file lacked follow the variables.
-        self.masters_settled = true;
+        self.masters = Masters::Loaded;
         self.clear_sums()
     }
 

@@ -13,6 +13,7 @@ use candle_core::{Device, Var};
 use fusedstep::interop::WarnOnce;
 use fusedstep::{GradAccumulator, GroupSettings, Plan, StateFormat, Stream};
 
+use self::candle_trait::OverwrittenRate;
 pub use self::variables::Variables;
 use crate::bridge::Bridge;
 use crate::{Error, OptimizerBuilder, Result};
@@ -29,8 +30,7 @@ pub struct Optimizer<A: GroupSettings> {
     /// Allocated by the first `accumulate`.
     sums: Option<GradAccumulator>,
     vars: Variables,
-    /// Until they are first used, the master weights and the moving average follow the variables.
-    masters_settled: bool,
+    masters: Masters,
     /// Whether the caller chose the variables' names.
     named: bool,
     /// Whether a missing gradient is an error instead of a warning.
@@ -38,7 +38,27 @@ pub struct Optimizer<A: GroupSettings> {
     missing_gradients: WarnOnce,
     /// An error from `set_learning_rate`, which cannot return one. The next step does.
     refused_rate: Option<Error>,
+    overwritten_rate: Option<OverwrittenRate>,
     bridge: Bridge,
+}
+
+/// Who keeps the master weights and the moving average in line with the variables.
+#[derive(Clone, Copy, PartialEq)]
+enum Masters {
+    /// The adapter, because some have not been used yet, and their variables may still be set.
+    Following,
+    /// The core, which checks a load's at the next step, and starts those that the file lacked.
+    Loaded,
+    /// Nobody: the steps have them now.
+    Settled,
+}
+
+impl Masters {
+    /// For variables that have just joined `optimizer`.
+    fn of_new(vars: &Variables, optimizer: &fusedstep::Optimizer<impl GroupSettings>) -> Self {
+        let has_copies = vars.need_master_weights() || optimizer.average_decay().is_some();
+        if has_copies { Self::Following } else { Self::Settled }
+    }
 }
 
 impl<A: GroupSettings> Optimizer<A> {
@@ -55,13 +75,14 @@ impl<A: GroupSettings> Optimizer<A> {
         Ok(Self {
             scalar_plan: Plan::new(bridge.stream(), [1])?,
             sums: None,
-            masters_settled: !vars.need_master_weights() && inner.average_decay().is_none(),
+            masters: Masters::of_new(&vars, &inner),
             inner,
             vars,
             named: true,
             is_strict: false,
             missing_gradients: WarnOnce::new(),
             refused_rate: None,
+            overwritten_rate: None,
             bridge,
         })
     }
@@ -77,7 +98,7 @@ impl<A: GroupSettings> Optimizer<A> {
     }
 
     /// Adds a group of new variables, as when frozen layers start to train. Their master weights
-    /// start from their values now. Waits for the device. See [`fusedstep::Optimizer::add_group`].
+    /// start from their values at the next step. Waits for the device. See [`fusedstep::Optimizer::add_group`].
     ///
     /// # Errors
     /// Also [`Error::PendingSums`], between [`accumulate`](Self::accumulate) and
@@ -105,9 +126,12 @@ impl<A: GroupSettings> Optimizer<A> {
         bridge.lend(&vars.loans(), &[], |params, _| {
             inner.add_group_in_format(bridge.stream(), name, settings, format, vars.named(params))
         })?;
+        if self.masters == Masters::Settled {
+            self.masters = Masters::of_new(&vars, &self.inner);
+        }
         self.vars.append(vars);
         self.sums = None;
-        Ok(())
+        self.move_schedule_to_multiplier()
     }
 
     /// Overwrites every variable with its moving average, for evaluating or exporting the model.
@@ -135,7 +159,13 @@ impl<A: GroupSettings> Optimizer<A> {
     /// [load](Self::load_with), the call is harmless once the variables have been restored too.
     pub fn reload_vars(&mut self) -> Result<()> {
         let Self { inner, vars, bridge, .. } = self;
-        bridge.lend(&vars.loans(), &[], |params, _| inner.refresh_params(bridge.stream(), params))
+        bridge
+            .lend(&vars.loans(), &[], |params, _| inner.refresh_params(bridge.stream(), params))?;
+        // That has ended the core's check of a load.
+        if self.masters == Masters::Loaded {
+            self.masters = Masters::Following;
+        }
+        Ok(())
     }
 
     /// Waits for the device, and returns a variable's values in full precision. See
@@ -150,7 +180,7 @@ impl<A: GroupSettings> Optimizer<A> {
 
     /// Has the master weights follow the variables, if nothing has used them yet.
     fn refresh_masters(&mut self) -> Result<()> {
-        if self.masters_settled { Ok(()) } else { self.reload_vars() }
+        if self.masters == Masters::Following { self.reload_vars() } else { Ok(()) }
     }
 }
 

@@ -5,7 +5,7 @@ use candle_core::{DType, Tensor};
 use fusedstep::ops::{Scale, ScaleTensors};
 use fusedstep::{GradAccumulator, GroupSettings, TensorMut, TensorRef, Update};
 
-use super::Optimizer;
+use super::{Masters, Optimizer};
 use crate::bridge::Loan;
 use crate::{Error, Result};
 
@@ -60,7 +60,7 @@ impl<A: GroupSettings> Optimizer<A> {
         bridge.lend(&vars.loans(), &vars.grad_loans(&grads), |params, grads| {
             inner.step(bridge.stream(), updates(params, grads))
         })?;
-        self.masters_settled = true;
+        self.masters = Masters::Settled;
         Ok(())
     }
 
@@ -105,7 +105,7 @@ impl<A: GroupSettings> Optimizer<A> {
                 grads.map(|(sum, (_, role))| sum.filter(|_| !role.is_frozen).map(Into::into));
             inner.step(bridge.stream(), updates(params, grads))
         })?;
-        self.masters_settled = true;
+        self.masters = Masters::Settled;
         self.clear_sums()
     }
 

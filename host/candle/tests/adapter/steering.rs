@@ -62,6 +62,47 @@ fn candles_schedules_drive_different_rates_in_proportion() -> Outcome {
 }
 
 #[test]
+fn a_group_joins_candles_schedule_in_proportion_wherever_that_stands() -> Outcome {
+    on_each_device(|device| {
+        for lowest in [0.0, 1.0 / 1024.0] {
+            let (a, b) = (var(&[0.0], DType::F32, device)?, var(&[0.0], DType::F32, device)?);
+            let mut optimizer = subtractor(&[&a])?;
+            optimizer.set_learning_rate(0.5);
+            optimizer.set_learning_rate(lowest);
+            optimizer.add_group("body", Sgd::new(0.25), [("b", b.clone())])?;
+            assert_eq!(optimizer.learning_rate(), lowest);
+            optimizer.set_learning_rate(2.0);
+            optimizer.step(&constant(&[(&a, 1.0), (&b, 1.0)])?)?;
+            assert_eq!([values(&a)?, values(&b)?], [[-2.0], [-0.5]]);
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn an_added_variable_can_be_restored_until_its_first_step() -> Outcome {
+    on_each_device(|device| {
+        let file = tempfile::NamedTempFile::new()?;
+        for (steps, loads) in [(false, false), (true, false), (true, true)] {
+            let (a, b) = (var(&[0.0], DType::F32, device)?, var(&[3.0], DType::BF16, device)?);
+            let mut optimizer = subtractor(&[&a])?;
+            if steps {
+                optimizer.step(&constant(&[(&a, 1.0)])?)?;
+            }
+            if loads {
+                optimizer.save(&file)?;
+                optimizer.load(&file)?;
+            }
+            optimizer.add_group("body", Sgd::new(1.0), [("b", b.clone())])?;
+            b.set(&(b.as_tensor() + 5.0)?)?;
+            optimizer.step(&constant(&[(&a, 1.0), (&b, 1.0)])?)?;
+            assert_eq!(values(&b)?, [7.0]);
+        }
+        Ok(())
+    })
+}
+
+#[test]
 fn a_run_is_steered_and_gains_a_group_between_accumulated_steps() -> Outcome {
     on_each_device(|device| {
         let (a, b) = (var(&[0.0], DType::F32, device)?, var(&[0.0], DType::F16, device)?);

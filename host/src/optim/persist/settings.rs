@@ -19,7 +19,7 @@ pub struct SharedSettings {
     pub scaler: Option<Scaler>,
     /// The settings that both sides have, with different values.
     pub conflicts: Vec<String>,
-    /// The loss scale or the moving average, if only one side has it.
+    /// The loss scale, the moving average or the multiplier, if only one side has it.
     pub one_sided: Vec<String>,
 }
 
@@ -46,7 +46,10 @@ impl<A: GroupSettings> Optimizer<A> {
         let our_scaler = has_scale.then(|| self.control.scaler.read(stream)).transpose()?;
         let (mut ours, our_seed) = (self.control.knobs(), self.model.options.rounding_seed);
         // No builder sets the multiplier. Unless the caller has, it is the place in a schedule.
-        if ours.lr_multiplier == 1.0 {
+        let (mut conflicts, mut one_sided) = (Vec::new(), Vec::new());
+        if !self.control.multiplier_is_chosen && ours.lr_multiplier != saved.lr_multiplier {
+            let restored = format!("{:?}", saved.lr_multiplier);
+            one_sided.push(difference("learning-rate multiplier", "not set", restored));
             ours.lr_multiplier = saved.lr_multiplier;
         }
         let saved_seed = record.rounding_seed.unwrap_or(our_seed);
@@ -72,7 +75,6 @@ impl<A: GroupSettings> Optimizer<A> {
         ];
         let values = describe(ours, our_scaler, our_seed).into_iter();
         let values = values.zip(describe(saved, saved_scaler, saved_seed));
-        let (mut conflicts, mut one_sided) = (Vec::new(), Vec::new());
         for ((setting, may_lack), values) in settings.into_iter().zip(values) {
             let (in_file, in_ours) = match &values {
                 (ours, saved) if ours == saved => continue,

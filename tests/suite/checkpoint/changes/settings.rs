@@ -89,10 +89,13 @@ fn a_dynamic_scale_goes_on_from_its_value_under_the_builders_policy() -> Outcome
 fn the_multiplier_is_restored_unless_the_caller_has_set_one() -> Outcome {
     let [mut saved, mut unset, mut set] = [(); 3].map(|()| Run::single(adam(), (F32, &[1]), |b| b));
     saved.optimizer.set_lr_multiplier(&saved.stream, 0.25)?;
-    set.optimizer.set_lr_multiplier(&set.stream, 0.5)?;
-    assert_eq!(unset.resume(&mut saved, keep())?.differing_settings, [""; 0]);
+    set.optimizer.set_lr_multiplier(&set.stream, 1.0)?;
+    assert_eq!(
+        unset.resume(&mut saved, keep())?.differing_settings,
+        ["learning-rate multiplier (not set in the optimizer, 0.25 in the file)"]
+    );
     set.resume(&mut saved, keep())?;
-    assert_eq!([unset, set].map(|run| run.optimizer.lr_multiplier()), [0.25, 0.5]);
+    assert_eq!([unset, set].map(|run| run.optimizer.lr_multiplier()), [0.25, 1.0]);
     Ok(())
 }
 
