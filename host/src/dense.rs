@@ -7,7 +7,8 @@
 //! ```
 
 use fusedstep_kernels::abi::{
-    Activate, ActivationGrad, Format, Identity, Matrix, NN, NT, Output, TN, VECTOR_BYTES,
+    Activate, ActivationGrad, EpilogueArgs, Format, Identity, Matrix, NN, NT, Output, TN,
+    VECTOR_BYTES,
 };
 use fusedstep_kernels::list;
 use fusedstep_kernels::shapes::{self, MMA, SCALAR};
@@ -127,15 +128,31 @@ impl DenseKernels {
     pub unsafe fn backward(
         &self,
         stream: &Stream,
+        operands: [Matrix; 3],
+        outputs: (Output<ActivationGrad>, Output<Identity>),
+        splits: &Splits,
+    ) -> Result<()> {
+        // SAFETY: the caller's conditions.
+        unsafe { self.backward_with(&self.input_grad, stream, operands, outputs, splits) }
+    }
+
+    /// Like [`Self::backward`], with other `kernels` for the input's gradient.
+    ///
+    /// # Safety
+    /// As for that.
+    pub unsafe fn backward_with<E: EpilogueArgs>(
+        &self,
+        kernels: &Kernels<NN, E>,
+        stream: &Stream,
         [dz, x, weight]: [Matrix; 3],
-        (dx, grads): (Output<ActivationGrad>, Output<Identity>),
+        (dx, grads): (Output<E>, Output<Identity>),
         splits: &Splits,
     ) -> Result<()> {
         // SAFETY: the caller's conditions. The two GEMMs write apart and share only what they read,
         // so they may run at the same time, unless the first is split and so uses the shared scratch.
         unsafe {
             let input_grad = Gemm { split_k: splits.input_grad, ..Gemm::new([dz, weight], dx) };
-            let is_independent = input_grad.launch(stream, &self.input_grad)? == 1;
+            let is_independent = input_grad.launch(stream, kernels)? == 1;
             Gemm { split_k: splits.weight_grad, is_independent, ..Gemm::new([dz, x], grads) }
                 .launch(stream, &self.weight_grad)?;
         }

@@ -1,9 +1,12 @@
 //! The linear layer.
 
-use fusedstep_kernels::abi::{Activate, ActivationGrad, Format, Identity, MAX_EXTENT, Output};
+use fusedstep_kernels::abi::{
+    Activate, ActivationGrad, AddResidual, Format, Identity, MAX_EXTENT, Matrix, Output,
+};
 
 use super::element_wise::at_most;
 use super::matrices::{SPLIT_LIMITS, checked_extent, packed};
+use super::residual;
 use crate::check::{self, Checker, Types};
 use crate::dense::{DenseKernels, Splits};
 use crate::gemm::{Cursor, Gemm};
@@ -19,6 +22,7 @@ pub struct DenseForward<'a> {
     y: TensorMut<'a>,
     scratch: ViewMut<'a, u8>,
     bias: Option<TensorRef<'a>>,
+    residual: Option<TensorRef<'a>>,
 }
 
 impl<'a> DenseForward<'a> {
@@ -36,12 +40,15 @@ impl<'a> DenseForward<'a> {
             y: y.into(),
             scratch: scratch.into(),
             bias: None,
+            residual: None,
         }
     }
 
     optional_tensors! {
         /// One element for each output.
         bias: MaybeTensor<'a>,
+        /// Is added to `y`, after that is rounded. So the results are those of two separate operations.
+        residual: MaybeTensor<'a>,
     }
 }
 
@@ -53,6 +60,7 @@ pub struct DenseBackward<'a> {
     weight: TensorRef<'a>,
     dy: TensorRef<'a>,
     scratch: ViewMut<'a, u8>,
+    other_dx: Option<TensorRef<'a>>,
     dx: Option<TensorMut<'a>>,
     dweight: Option<TensorMut<'a>>,
     dbias: Option<TensorMut<'a>>,
@@ -67,10 +75,12 @@ impl<'a> DenseBackward<'a> {
         scratch: impl Into<ViewMut<'a, u8>>,
     ) -> Self {
         let (x, weight, dy, scratch) = (x.into(), weight.into(), dy.into(), scratch.into());
-        Self { x, weight, dy, scratch, dx: None, dweight: None, dbias: None }
+        Self { x, weight, dy, scratch, other_dx: None, dx: None, dweight: None, dbias: None }
     }
 
     optional_tensors! {
+        /// The gradient that reaches `x` from its other uses. It is added to `dx`, after that is rounded.
+        other_dx: MaybeTensor<'a>,
         /// Receives the gradient of `x`.
         dx: MaybeTensorMut<'a>,
         /// Receives the gradient of the weight.
@@ -127,25 +137,40 @@ impl Dense {
 
     /// Queues the forward pass.
     pub fn forward(&self, stream: &Stream, tensors: DenseForward<'_>) -> Result<()> {
-        let DenseForward { x, weight, y, scratch, bias } = tensors;
+        let DenseForward { x, weight, y, scratch, bias, residual } = tensors;
         let (dtype, extents @ [rows, inputs, outputs]) = (x.dtype(), self.extents_of(x)?);
-        let (gemm, format) = Checker::run(stream, |check| {
+        let (gemm, residual, format) = Checker::run(stream, |check| {
             let x = check.read("x", x, Types::UpToF32, x.len())?;
             let weight = packed([outputs, inputs], |len| check.read("weight", weight, dtype, len))?;
             let bias = packed([1, outputs], |len| check.read("bias", bias, dtype, len))?;
+            let residual =
+                packed([rows, outputs], |len| check.read("residual", residual, dtype, len))?;
             let y = packed([rows, outputs], |len| check.write("y", y, dtype, len))?;
             let scratch = check.scratch(scratch, splits(0, extents).forward.bytes as usize)?;
             let operands = [packed([rows, inputs], |_| Ok(x))?, weight];
             let gemm = Gemm::new(operands, Output::new(y, Activate::linear(bias)));
-            Ok((Gemm { split_k: splits(scratch.address(), extents).forward, ..gemm }, x.format()))
+            Ok((
+                Gemm { split_k: splits(scratch.address(), extents).forward, ..gemm },
+                residual,
+                x.format(),
+            ))
         })?;
         // SAFETY: the checker found every matrix of this type and shape, and the outputs apart.
-        unsafe { gemm.launch(stream, &DenseKernels::for_layers(format).forward) }.map(drop)
+        unsafe {
+            if residual.is_present() {
+                let epilogue = AddResidual { bias: gemm.output.epilogue.bias, residual };
+                Gemm::new([gemm.a, gemm.b], Output::new(gemm.output.c, epilogue))
+                    .launch(stream, &residual::forward(format))?;
+            } else {
+                gemm.launch(stream, &DenseKernels::for_layers(format).forward)?;
+            }
+        }
+        Ok(())
     }
 
     /// Queues the backward pass, which overwrites the gradients that it is given.
     pub fn backward(&self, stream: &Stream, tensors: DenseBackward<'_>) -> Result<()> {
-        let DenseBackward { x, weight, dy, scratch, dx, dweight, dbias } = tensors;
+        let DenseBackward { x, weight, dy, scratch, other_dx, dx, dweight, dbias } = tensors;
         let (dtype, extents @ [rows, inputs, outputs]) = (x.dtype(), self.extents_of(x)?);
         let (of_x, of_weight) = ([rows, inputs], [outputs, inputs]);
         let (format, operands, grads, scratch) = Checker::run(stream, |check| {
@@ -153,6 +178,7 @@ impl Dense {
             let weight = packed(of_weight, |len| check.read("weight", weight, dtype, len))?;
             let dy = packed([rows, outputs], |len| check.read("dy", dy, dtype, len))?;
             let grads = [
+                packed(of_x, |len| check.read("other_dx", other_dx, dtype, len))?,
                 packed(of_x, |len| check.write("dx", dx, dtype, len))?,
                 packed(of_weight, |len| check.write("dweight", dweight, dtype, len))?,
                 packed([1, outputs], |len| check.write("dbias", dbias, dtype, len))?,
@@ -160,7 +186,7 @@ impl Dense {
             let scratch = check.scratch(scratch, splits(0, extents).backward_bytes() as usize)?;
             Ok((x.format(), [dy, packed(of_x, |_| Ok(x))?, weight], grads, scratch.address()))
         })?;
-        let ([dy, mut x, weight], [dx, dweight, dbias]) = (operands, grads);
+        let ([dy, mut x, weight], [other_dx, dx, dweight, dbias]) = (operands, grads);
         let mut splits = splits(scratch, extents);
         if !dweight.is_present() {
             // `db` comes from the GEMM that makes `dW`, and one column of that is enough for it.
@@ -168,11 +194,18 @@ impl Dense {
             splits.weight_grad = self::splits(scratch, [rows, 1, outputs]).weight_grad;
         }
         let grads = Output { c: dweight, sums_of_a: dbias, epilogue: Identity };
-        let outputs = (Output::new(dx, ActivationGrad::NONE), grads);
+        let (kernels, operands) = (DenseKernels::for_layers(format), [dy, x, weight]);
         // SAFETY: the checker found every matrix of this type and shape, and the outputs apart. A
         // narrower GEMM never needs more scratch.
         unsafe {
-            DenseKernels::for_layers(format).backward(stream, [dy, x, weight], outputs, &splits)
+            if other_dx.is_present() {
+                let dx = Output::new(dx, AddResidual { bias: Matrix::ABSENT, residual: other_dx });
+                let adding = residual::input_grad(format);
+                kernels.backward_with(&adding, stream, operands, (dx, grads), &splits)
+            } else {
+                let dx = Output::new(dx, ActivationGrad::NONE);
+                kernels.backward(stream, operands, (dx, grads), &splits)
+            }
         }
     }
 

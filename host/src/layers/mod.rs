@@ -16,6 +16,7 @@ mod gated;
 mod linear_cross_entropy;
 mod matrices;
 mod normalization;
+mod residual;
 mod rotary;
 mod softmax;
 

@@ -112,7 +112,7 @@ impl Epilogue for ActivationGrad {
 
     /// ReLU is the only activation that works in registers and has a source.
     #[inline(always)]
-    fn combine(dy: f32, y: f32) -> f32 {
+    fn combine<T: Stored>(dy: f32, y: f32) -> f32 {
         relu_backward(dy, y)
     }
 }

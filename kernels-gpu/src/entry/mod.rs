@@ -27,6 +27,8 @@ pub mod normalization;
 pub mod prepare;
 pub mod ranks;
 #[cfg(feature = "layers")]
+pub mod residual;
+#[cfg(feature = "layers")]
 pub mod rotary;
 #[cfg(feature = "layers")]
 pub mod softmax;

@@ -40,6 +40,35 @@ kernels! {
         mma_bf16(GemmArgs<TN, Accumulate>) = mma::gemm::<Bf16, _, _>, MMA.portable(2);
         scalar_f32(GemmArgs<TN, Accumulate>) = scalar::gemm::<f32, _, _, 8>, SCALAR.portable(2);
     }
+    /// GEMMs in `f16` that add a residual, on Hopper.
+    residual_hopper_f16 {
+        forward(HopperArgs<NT, AddResidual>) = hopper!(F16, HOPPER_LARGE), HOPPER_LARGE.hopper();
+        forward_192(HopperArgs<NT, AddResidual>) = hopper!(F16, HOPPER_192), HOPPER_192.hopper();
+        input_grad(HopperArgs<NN, AddResidual>) = hopper!(F16, HOPPER_LARGE), HOPPER_LARGE.hopper();
+        input_grad_192(HopperArgs<NN, AddResidual>) = hopper!(F16, HOPPER_192), HOPPER_192.hopper();
+    }
+    /// GEMMs in `bf16` that add a residual, on Hopper.
+    residual_hopper_bf16 {
+        forward(HopperArgs<NT, AddResidual>) = hopper!(Bf16, HOPPER_LARGE), HOPPER_LARGE.hopper();
+        forward_192(HopperArgs<NT, AddResidual>) = hopper!(Bf16, HOPPER_192), HOPPER_192.hopper();
+        input_grad(HopperArgs<NN, AddResidual>) = hopper!(Bf16, HOPPER_LARGE), HOPPER_LARGE.hopper();
+        input_grad_192(HopperArgs<NN, AddResidual>) = hopper!(Bf16, HOPPER_192), HOPPER_192.hopper();
+    }
+    /// GEMMs in `f16` that add a residual, on any GPU.
+    residual_f16 {
+        forward(GemmArgs<NT, AddResidual>) = mma::gemm::<F16, _, _>, MMA.portable(2);
+        input_grad(GemmArgs<NN, AddResidual>) = mma::gemm::<F16, _, _>, MMA.portable(2);
+    }
+    /// GEMMs in `bf16` that add a residual, on any GPU.
+    residual_bf16 {
+        forward(GemmArgs<NT, AddResidual>) = mma::gemm::<Bf16, _, _>, MMA.portable(2);
+        input_grad(GemmArgs<NN, AddResidual>) = mma::gemm::<Bf16, _, _>, MMA.portable(2);
+    }
+    /// GEMMs in `f32` that add a residual, on any GPU.
+    residual_f32 {
+        forward(GemmArgs<NT, AddResidual>) = scalar::gemm::<f32, _, _, 8>, SCALAR.portable(1);
+        input_grad(GemmArgs<NN, AddResidual>) = scalar::gemm::<f32, _, _, 8>, SCALAR.portable(1);
+    }
     /// The scaling of a finished gradient.
     rescale_gradient {
         apply(RescaleArgs) = rescale, RescaleTiling::single_bounds(4);

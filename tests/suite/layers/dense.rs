@@ -16,41 +16,48 @@ fn halves(values: &mut Values, shape: [usize; 2]) -> Array2<f64> {
     Array2::from_shape_simple_fn(shape, || values.index(5) as f64 / 2.0 - 1.0)
 }
 
-/// `wanted` is the bias, `dx`, `dweight` and `dbias`.
+/// `wanted` is the bias, `dx`, `dweight`, `dbias`, and the two tensors that are added.
 fn check(
     [rows, inputs, outputs]: [usize; 3],
     at: [Placement; 8],
-    wanted: [bool; 4],
+    wanted: [bool; 5],
     values: &mut Values,
 ) -> Outcome {
     let (stream, layer) = (&stream(), Dense::new(inputs, outputs));
     let [x, weight, bias, dy] = [[rows, inputs], [outputs, inputs], [1, outputs], [rows, outputs]]
         .map(|shape| halves(values, shape));
+    // A large bias makes the rounding before the residual show.
+    let bias = if wanted[4] { bias * 256.0 } else { bias };
+    let added = [[rows, outputs], [rows, inputs]].map(|shape| halves(values, shape));
     let upload = |role: usize, matrix: &Array2<f64>| {
         Guarded::among_nans(stream, at[role], matrix.as_slice().unwrap())
     };
     let on_device = [upload(0, &x), upload(1, &weight), upload(2, &bias), upload(3, &dy)];
+    let [residual, other_dx] = [0, 1].map(|i| wanted[4].then(|| upload(6 + i, &added[i])));
     let mut y = Guarded::output(stream, at[4], dy.len());
     let [mut dx, mut dweight, mut dbias] = [(1, x.len()), (2, weight.len()), (3, outputs)]
         .map(|(i, len)| wanted[i].then(|| Guarded::output(stream, at[4 + i], len)));
     let mut scratch = Scratch::new(stream, layer.scratch_bytes(rows)?);
 
     let tensors = DenseForward::new(&on_device[0], &on_device[1], &mut y, scratch.view_mut());
+    let tensors = tensors.residual(residual.as_ref());
     layer.forward(stream, tensors.bias(wanted[0].then_some(&on_device[2])))?;
     let tensors =
-        DenseBackward::new(&on_device[0], &on_device[1], &on_device[3], scratch.view_mut());
+        DenseBackward::new(&on_device[0], &on_device[1], &on_device[3], scratch.view_mut())
+            .other_dx(other_dx.as_ref());
     layer.backward(
         stream,
         tensors.dx(dx.as_mut()).dweight(dweight.as_mut()).dbias(dbias.as_mut()),
     )?;
 
+    let rounded = |&sum: &f64| fusedstep_tests::round(at[0].dtype, sum);
+    let plus = |sums: Array2<f64>, i: usize| sums.map(rounded) + &added[i] * f64::from(wanted[4]);
     let compare = |name, found: Option<Guarded>, exact: ArrayView2<'_, f64>| {
-        let rounded = |&sum| fusedstep_tests::round(at[0].dtype, sum);
         let expected: Vec<_> = exact.iter().map(rounded).collect();
         found.inspect(|found| assert!(found.read(stream) == expected, "`{name}` is wrong"));
     };
-    compare("y", Some(y), (x.dot(&weight.t()) + bias * f64::from(wanted[0])).view());
-    compare("dx", dx, dy.dot(&weight).view());
+    compare("y", Some(y), plus(x.dot(&weight.t()) + bias * f64::from(wanted[0]), 0).view());
+    compare("dx", dx, plus(dy.dot(&weight), 1).view());
     compare("dweight", dweight, dy.t().dot(&x).view());
     compare("dbias", dbias, dy.sum_axis(Axis(0)).insert_axis(Axis(0)).view());
     scratch.assert_guards_intact(stream);
@@ -61,7 +68,7 @@ fn check(
 fn both_passes_match_the_reference() {
     let width = || select(&[1, 3, 4, 5, 8, 24, 63, 64, 72, 129, 136]);
     let rows = select(&[0, 1, 17, 64, 65, 130]);
-    let cases = ((rows, width(), width()), placements::<8>(), any::<[bool; 4]>());
+    let cases = ((rows, width(), width()), placements::<8>(), any::<[bool; 5]>());
     for_all(30, cases, |((rows, inputs, outputs), at, wanted), values| {
         check([rows, inputs, outputs], at, wanted, values)
     });
@@ -72,9 +79,9 @@ fn each_long_extent_is_split() -> Outcome {
     let values = &mut Values::new(0);
     for dtype in [DType::Bf16, DType::F32] {
         for extents in [[2100, 8, 16], [5, 2104, 8], [5, 8, 2104]] {
-            check(extents, [dtype.into(); 8], [true; 4], values)?;
+            check(extents, [dtype.into(); 8], [true, true, true, true, false], values)?;
         }
-        check([2100, 72, 16], [dtype.into(); 8], [false, false, false, true], values)?;
+        check([2100, 72, 16], [dtype.into(); 8], [false, false, false, true, false], values)?;
     }
     Ok(())
 }
@@ -86,7 +93,18 @@ fn a_width_of_192_is_one_tile() -> Outcome {
     for offset in [0, 1] {
         let at =
             [0, 0, 0, 0, offset, 0, 0, 0].map(|offset| Placement { dtype: DType::F16, offset });
-        check([250, 8, 384], at, [true, false, false, false], &mut Values::new(0))?;
+        check([250, 8, 384], at, [true, false, false, false, false], &mut Values::new(0))?;
+    }
+    Ok(())
+}
+
+/// Each of Hopper's two tiles, in each pass, by TMA and a vector at a time.
+#[test]
+fn residuals_are_added_in_each_tile() -> Outcome {
+    for (width, offset) in [(192, 0), (192, 1), (256, 0)] {
+        let at = [0, 0, 0, 0, 0, 0, offset, offset]
+            .map(|offset| Placement { dtype: DType::Bf16, offset });
+        check([70, width, width], at, [true, true, false, false, true], &mut Values::new(0))?;
     }
     Ok(())
 }
@@ -130,6 +148,8 @@ fn bad_tensors_are_refused_before_anything_is_written() {
     assert_refused!(forward(layer, &three, &four, None), NotWholeRows, "`x`", "3");
     assert_refused!(forward(layer, &four, &four, Some(&three)), LengthMismatch, "`bias` has 3");
     assert_refused!(forward(Dense::new(0, 2), &four, &four, None), InvalidSetting, "inputs");
+    let tensors = DenseForward::new(&four, &four, &mut out, scratch.view_mut()).residual(&three);
+    assert_refused!(layer.forward(&stream, tensors), LengthMismatch, "`residual` has 3");
     assert_refused!(layer.scratch_bytes((1 << 30) + 1), TooLarge, "rows");
 
     let (long, mut short) = (Guarded::f32(&stream, &[1.0; 2048]), f32_output(&stream, 1));

@@ -77,7 +77,7 @@ pub trait Epilogue: EpilogueArgs {
 
     /// In registers: the new value of a sum, given the source's element at the same place.
     #[inline(always)]
-    fn combine(sum: f32, _source: f32) -> f32 {
+    fn combine<T: Stored>(sum: f32, _source: f32) -> f32 {
         sum
     }
 

@@ -295,7 +295,7 @@ impl<T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer<'_,
                     true => {
                         accumulator.combine_with(results, |sum, x| Real::mul_add(of_source, x, sum))
                     }
-                    false => accumulator.combine_with(results, E::combine),
+                    false => accumulator.combine_with(results, E::combine::<T>),
                 }
             }
             tma::wait_for_stores();

@@ -1,0 +1,37 @@
+//! The epilogue that adds a residual to a linear layer's results.
+
+use super::gemm::Epilogue;
+use crate::abi::{AddResidual, Matrix};
+use crate::collective::matrix::vector::Vector;
+use crate::collective::pack::Pack;
+use crate::rules::Stored;
+
+impl Epilogue for AddResidual {
+    const MAY_ADD_ROW: bool = true;
+    const MAY_HAVE_SOURCE: bool = true;
+
+    #[inline(always)]
+    fn added_row(&self) -> Matrix {
+        self.bias
+    }
+
+    #[inline(always)]
+    unsafe fn apply<T: Stored>(
+        &self,
+        batch_index: u32,
+        at: [u32; 2],
+        vector: Vector<T>,
+    ) -> Vector<T> {
+        // SAFETY: the caller's conditions.
+        let residual = unsafe { Vector::<T>::load(&self.residual.in_batch(batch_index), at) };
+        let (rounded, residual) = (vector.values(), residual.values());
+        Vector::from_fn(|i| rounded[i] + residual[i])
+    }
+
+    /// The sum is rounded first, as it is for `apply`. The GPU rounds a pair faster than one number.
+    #[inline(always)]
+    fn combine<T: Stored>(sum: f32, residual: f32) -> f32 {
+        let [_, rounded]: [f32; 2] = Pack::encode(T::STORED_AS, [0.0, sum]).decode(T::STORED_AS);
+        rounded + residual
+    }
+}
