@@ -50,7 +50,7 @@ mod error;
 pub mod layers;
 mod optimizer;
 
-pub use bridge::open_device;
+pub use bridge::{open_device, pool};
 pub use builder::{OptimizerBuilder, named_vars};
 pub use distributed::copy_from_first;
 pub use error::{Error, Result};

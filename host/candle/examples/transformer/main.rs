@@ -53,6 +53,6 @@ fn main() -> Result<()> {
 fn open_device() -> Result<Device> {
     let gpu = cfg!(feature = "cuda") && std::env::var_os("FUSEDSTEP_CPU").is_none();
     let device = if gpu { Device::new_cuda(0)? } else { Device::Cpu };
-    memory::keep_pool(&device)?;
+    fusedstep_candle::pool::keep_freed(&device)?;
     Ok(device)
 }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Tensor, Var};
 use candle_nn::Optimizer;
+use fusedstep_candle::pool;
 
 use crate::{adamw, memory};
 
@@ -89,7 +90,7 @@ fn measure<O: Optimizer>(
     device.synchronize()?;
     let startup = start.elapsed();
 
-    memory::reset_peak(device)?;
+    pool::reset_peak(device)?;
     let (mut steps, mut hosts) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
         let start = Instant::now();
@@ -99,7 +100,7 @@ fn measure<O: Optimizer>(
         device.synchronize()?;
         steps.push(start.elapsed() / STEPS_A_ROUND);
     }
-    let candle_peak_bytes = memory::peak(device)?;
+    let candle_peak_bytes = pool::peak_bytes(device)?;
     Ok((Timing { startup, step: median(steps), host: median(hosts), candle_peak_bytes }, optimizer))
 }
 

@@ -7,10 +7,10 @@ use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Var};
 use candle_nn::Optimizer;
 use clap::builder::RangedU64ValueParser as Within;
+use fusedstep_candle::pool;
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 
-use crate::memory;
 use crate::model::{HEAD_WIDTH, Model, Size};
 use crate::text::{HELD_OUT_BATCHES, Text};
 
@@ -92,11 +92,11 @@ impl Recipe {
         for end in (0..self.steps).step_by(self.every).chain([self.steps]) {
             let first_timed = UNTIMED_STEPS.clamp(taken, end);
             take_steps(taken..first_timed)?;
-            memory::reset_peak(device)?;
+            pool::reset_peak(device)?;
             let start = Instant::now();
             take_steps(first_timed..end)?;
             elapsed += start.elapsed();
-            candle_peak_bytes = candle_peak_bytes.max(memory::peak(device)?);
+            candle_peak_bytes = candle_peak_bytes.max(pool::peak_bytes(device)?);
             taken = end;
 
             let mut loss = 0.0;

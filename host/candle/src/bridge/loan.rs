@@ -1,6 +1,6 @@
 //! Turns a tensor whose storage is locked into one of fusedstep's views.
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device, Layout, Tensor};
 use fusedstep::{Element, Stream, TensorMut, TensorRef, View, ViewMut, bf16, f16};
 
 use super::memory::Memory;
@@ -48,6 +48,8 @@ struct Locked<'a> {
     /// `None` if the storage is not one that we can use.
     memory: Option<Memory>,
     stream: &'a Stream,
+    /// Whether it is lent with the gaps between its elements.
+    is_span: bool,
 }
 
 const ABSENT: &str = "a tensor that is always lent is absent";
@@ -69,7 +71,11 @@ impl<'a> Input<'a> {
     /// # Safety
     /// For all of `'a`, the memory meets the conditions of [`View::lent`].
     pub(super) unsafe fn new(stream: &'a Stream, lent: Option<(Loan<'a>, Option<Memory>)>) -> Self {
-        Self(lent.map(|(loan, memory)| Locked { loan, memory, stream }))
+        Self(lent.map(|(loan, memory)| Locked { loan, memory, stream, is_span: false }))
+    }
+
+    pub fn is_present(self) -> bool {
+        self.0.is_some()
     }
 
     /// As a floating-point tensor that may be absent.
@@ -80,6 +86,11 @@ impl<'a> Input<'a> {
     /// As a floating-point tensor. It must be present.
     pub fn tensor(self) -> Result<TensorRef<'a>> {
         Ok(self.optional()?.expect(ABSENT))
+    }
+
+    /// Like [`Self::tensor`] for any strides: all of its storage from its first element to its last.
+    pub fn span(self) -> Result<TensorRef<'a>> {
+        Self(self.0.map(|locked| Locked { is_span: true, ..locked })).tensor()
     }
 
     /// As elements of `T`, which has the size of the tensor's own. It must be present. Ids that
@@ -96,7 +107,7 @@ impl<'a> Output<'a> {
     /// # Safety
     /// For all of `'a`, the memory meets the conditions of [`ViewMut::lent`].
     pub(super) unsafe fn new(stream: &'a Stream, lent: Option<(Loan<'a>, Option<Memory>)>) -> Self {
-        Self(lent.map(|(loan, memory)| Locked { loan, memory, stream }))
+        Self(lent.map(|(loan, memory)| Locked { loan, memory, stream, is_span: false }))
     }
 
     /// As a floating-point tensor that may be absent.
@@ -129,7 +140,8 @@ impl Locked<'_> {
         };
         let memory = self.memory.filter(as_said);
         let memory = memory.ok_or_else(|| bad("is not stored as its type and device say"))?;
-        let offsets = tensor.layout().contiguous_offsets();
+        let layout = tensor.layout();
+        let offsets = if self.is_span { Some(span(layout)) } else { layout.contiguous_offsets() };
         let (start, end) = offsets.ok_or_else(|| bad("is not contiguous"))?;
         if start == end {
             return Ok((0, 0));
@@ -139,4 +151,15 @@ impl Locked<'_> {
         }
         Ok((memory.address + (start * size_of::<T>()) as u64, end - start))
     }
+}
+
+/// The offset of the first element, and that of the one after the last.
+fn span(layout: &Layout) -> (usize, usize) {
+    let start = layout.start_offset();
+    if layout.dims().contains(&0) {
+        return (start, start);
+    }
+    let axes = layout.dims().iter().zip(layout.stride());
+    let reaches = axes.map(|(size, stride)| (size - 1).saturating_mul(*stride));
+    (start, reaches.fold(start.saturating_add(1), usize::saturating_add))
 }

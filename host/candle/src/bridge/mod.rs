@@ -7,6 +7,7 @@ mod cuda;
 mod loan;
 mod locks;
 mod memory;
+pub mod pool;
 
 use std::sync::LazyLock;
 use std::{array, mem};

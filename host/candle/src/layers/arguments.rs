@@ -15,10 +15,20 @@ pub struct Arguments {
 impl Arguments {
     /// For a call of `layer` whose first argument is `tensor`, which may be `f32`, `f16` or `bf16`.
     pub fn new(layer: &'static str, name: &'static str, tensor: &Tensor) -> Result<(Self, Tensor)> {
+        Ok((Self::like(layer, name, tensor)?, tensor.contiguous()?))
+    }
+
+    /// Like [`Self::new`], without making the tensor contiguous.
+    pub fn like(layer: &'static str, name: &'static str, tensor: &Tensor) -> Result<Self> {
         let (dtype, device) = (tensor.dtype(), tensor.device().clone());
         let arguments = Self { layer, first: name, dtype, device };
-        let tensor = arguments.of_type(name, tensor, &[DType::F32, DType::F16, DType::BF16])?;
-        Ok((arguments, tensor))
+        arguments.require(name, tensor, tensor.dims(), &[DType::F32, DType::F16, DType::BF16])?;
+        Ok(arguments)
+    }
+
+    /// Like [`Self::alike`], without making the tensor contiguous.
+    pub fn require_alike(&self, name: &str, tensor: &Tensor, shape: &[usize]) -> Result<()> {
+        self.require(name, tensor, shape, &[self.dtype])
     }
 
     /// A tensor of the first's type, and of this shape.
@@ -39,10 +49,12 @@ impl Arguments {
         shape: &[usize],
         types: &[DType],
     ) -> Result<Tensor> {
-        if tensor.dims() != shape {
-            return Err(self.wrong_shape(name, tensor, &format!("{:?}", Shape::from(shape))));
+        self.require(name, tensor, shape, types)?;
+        #[cfg(feature = "cuda")]
+        if tensor.device().is_cuda() && tensor.dtype() == DType::I32 && !tensor.is_contiguous() {
+            return Ok(tensor.apply_op1_no_bwd(&crate::bridge::ContiguousI32)?);
         }
-        self.of_type(name, tensor, types)
+        Ok(tensor.contiguous()?)
     }
 
     /// The axes before the last, and the last, which must not be empty.
@@ -70,7 +82,10 @@ impl Arguments {
         format!("`{name}` of `{}`", self.layer)
     }
 
-    fn of_type(&self, name: &str, tensor: &Tensor, types: &[DType]) -> Result<Tensor> {
+    fn require(&self, name: &str, tensor: &Tensor, shape: &[usize], types: &[DType]) -> Result<()> {
+        if tensor.dims() != shape {
+            return Err(self.wrong_shape(name, tensor, &format!("{:?}", Shape::from(shape))));
+        }
         if !tensor.device().same_device(&self.device) {
             return Err(Error::ArgumentDevice {
                 tensor: self.describe(name),
@@ -83,11 +98,7 @@ impl Arguments {
             let (tensor, found) = (self.describe(name), tensor.dtype());
             return Err(Error::ArgumentType { tensor, found, expected });
         }
-        #[cfg(feature = "cuda")]
-        if tensor.device().is_cuda() && tensor.dtype() == DType::I32 && !tensor.is_contiguous() {
-            return Ok(tensor.apply_op1_no_bwd(&crate::bridge::ContiguousI32)?);
-        }
-        Ok(tensor.contiguous()?)
+        Ok(())
     }
 }
 

@@ -1,7 +1,7 @@
 //! Joins a kernel's results to candle's graph.
 //!
 //! One of candle's custom operations has at most three inputs and one output. A layer with more is
-//! several operations, joined by one-element tensors that only set the order of their backward
+//! several operations, joined by empty tensors that only set the order of their backward
 //! passes. The real gradients go from one to the next through a [`Mailbox`].
 
 use std::collections::HashMap;
@@ -14,6 +14,7 @@ use candle_core::{
 };
 use parking_lot::Mutex;
 
+use super::backward::collect;
 use crate::Result;
 use crate::bridge::Bridge;
 
@@ -110,9 +111,10 @@ fn chain(inputs: &[Tensor], output: Tensor, backward: Backward) -> Result<Tensor
     })
 }
 
-/// Stands between two operations of one layer, and for its own gradient.
+/// Stands between two operations of one layer, and for its own gradient. candle launches nothing for
+/// an empty tensor.
 fn link(device: &Device) -> Result<Tensor> {
-    Ok(Tensor::zeros(1, DType::F32, device)?)
+    Ok(Tensor::zeros(0, DType::F32, device)?)
 }
 
 /// Hands a value to a later operation of the same backward pass. Each thread has its own slot,
@@ -152,8 +154,19 @@ impl Operation {
         Some((output.shape().clone(), Bridge::into_storage(output)))
     }
 
-    fn gradients<const N: usize>(&self, y: &Tensor, dy: &Tensor) -> Result<[Option<Tensor>; N]> {
-        Ok((self.backward)(y, dy)?.try_into().expect("each input has an entry"))
+    /// Those that candle must add up.
+    fn gradients<const N: usize>(
+        &self,
+        inputs: [&Tensor; N],
+        y: &Tensor,
+        dy: &Tensor,
+    ) -> Result<[Option<Tensor>; N]> {
+        let mut gradients: [_; N] =
+            (self.backward)(y, dy)?.try_into().expect("each input has an entry");
+        for (input, gradient) in inputs.into_iter().zip(&mut gradients) {
+            *gradient = collect(y, input, gradient.take())?;
+        }
+        Ok(gradients)
     }
 }
 
@@ -175,7 +188,7 @@ macro_rules! custom_op {
                 y: &Tensor,
                 dy: &Tensor,
             ) -> candle_core::Result<$gradients> {
-                let [$($input),+] = self.gradients(y, dy)?;
+                let [$($input),+] = self.gradients([$($input),+], y, dy)?;
                 Ok(($($input),+))
             }
         }

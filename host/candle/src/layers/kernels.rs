@@ -32,6 +32,11 @@ pub fn bridge_to(device: &Device) -> Result<Option<Bridge>> {
     has_kernels.then(|| Bridge::new(device)).transpose()
 }
 
+/// If it is `wanted`, a tensor of the shape and type of `like`, for a kernel to fill.
+pub fn output_if(wanted: bool, bridge: &Bridge, like: &Tensor) -> Result<Option<Tensor>> {
+    wanted.then(|| bridge.output(like.shape(), like.dtype())).transpose()
+}
+
 pub fn scratch(bridge: &Bridge, bytes: usize) -> Result<Tensor> {
     // The driver refuses an allocation of nothing.
     bridge.output(bytes.max(1), DType::U8)
@@ -48,7 +53,7 @@ macro_rules! lend {
         )
     };
     (@loan $tensor:ident) => {
-        Option::<&candle_core::Tensor>::from(&$tensor).map(|tensor| $crate::bridge::Loan {
+        $crate::layers::kernels::MaybeTensor::present(&$tensor).map(|tensor| $crate::bridge::Loan {
             role: "argument",
             name: stringify!($tensor),
             tensor,
@@ -56,6 +61,29 @@ macro_rules! lend {
     };
 }
 pub(super) use lend;
+
+/// What [`lend`] takes: a tensor or an `Option` of one, by value or by reference.
+pub trait MaybeTensor {
+    fn present(&self) -> Option<&Tensor>;
+}
+
+impl MaybeTensor for Tensor {
+    fn present(&self) -> Option<&Tensor> {
+        Some(self)
+    }
+}
+
+impl<T: MaybeTensor> MaybeTensor for Option<T> {
+    fn present(&self) -> Option<&Tensor> {
+        self.as_ref()?.present()
+    }
+}
+
+impl<T: MaybeTensor> MaybeTensor for &T {
+    fn present(&self) -> Option<&Tensor> {
+        T::present(self)
+    }
+}
 
 /// The type of a checked floating-point tensor, as fusedstep names it.
 pub fn core_type(tensor: &Tensor) -> fusedstep::DType {

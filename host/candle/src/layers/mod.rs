@@ -22,9 +22,13 @@
 //! ```
 
 mod arguments;
+mod attention;
 mod autograd;
+mod backward;
+mod branch;
 mod cross_entropy;
 mod embedding;
+mod feed_forward;
 mod gated;
 mod ids;
 mod kernels;
@@ -33,12 +37,18 @@ mod mlp;
 mod norm_modules;
 mod normalization;
 mod output_loss;
+mod residual_stack;
 mod rotary;
+mod self_attention;
 mod softmax;
 mod weight_norm;
 
+pub use attention::Attention;
+pub use backward::backward;
+pub use branch::Branch;
 pub use cross_entropy::CrossEntropy;
 pub use embedding::{Embedding, embedding};
+pub use feed_forward::{FeedForward, feed_forward};
 #[doc(no_inline)]
 pub use fusedstep::layers::Reduction;
 #[doc(no_inline)]
@@ -49,12 +59,15 @@ pub use mlp::{Mlp, mlp};
 pub use norm_modules::{
     LayerNorm, RmsNorm, gemma_rms_norm, layer_norm, layer_norm_no_bias, rms_norm,
 };
+pub use residual_stack::ResidualStack;
 pub use rotary::Rotary;
+pub use self_attention::{SelfAttention, self_attention};
 pub use softmax::Softmax;
 pub use weight_norm::{WeightNorm, weight_norm};
 
 /// The layers as differentiable functions of their parameters.
 pub mod ops {
+    pub use super::attention::attention;
     pub use super::cross_entropy::cross_entropy;
     pub use super::embedding::look_up as embedding;
     pub use super::gated::gated;

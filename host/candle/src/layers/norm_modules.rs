@@ -28,7 +28,7 @@ impl LayerNorm {
 
 /// In place of [`candle_nn::RmsNorm`], which cuts the gradient of a contiguous input.
 #[derive(Clone, Debug)]
-pub struct RmsNorm(Norm);
+pub struct RmsNorm(pub(super) Norm);
 
 impl RmsNorm {
     /// With a weight, which may be `f32` under half-precision rows.

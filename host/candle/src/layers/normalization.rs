@@ -5,7 +5,7 @@ use fusedstep::layers::{Normalization, NormalizationBackward, NormalizationForwa
 
 use super::arguments::{Arguments, require, require_positive};
 use super::autograd::{Gradients, attach, attach_pair, gradient_for, is_tracked};
-use super::kernels::{bridge_to, lend, scratch};
+use super::kernels::{bridge_to, lend, output_if, scratch};
 use crate::Result;
 use crate::bridge::Bridge;
 
@@ -58,7 +58,7 @@ impl Norm {
         let inputs = vec![Some(x), norm.weight.clone(), norm.bias.clone(), Some(residual)];
         let [y, sum] = attach_pair(inputs, [y, sum], move |bridge, [_, sum], [dy, dsum]| {
             let dy = dy.map_or_else(|| sum.zeros_like(), Ok)?;
-            let dx = needs_dx.then(|| bridge.output(sum.shape(), sum.dtype())).transpose()?;
+            let dx = output_if(needs_dx, bridge, &sum)?;
             let mut gradients =
                 norm.launch_backward(bridge, [sum, statistics.clone(), dy], dsum, dx)?;
             gradients.push(gradients[0].clone());
@@ -68,7 +68,7 @@ impl Norm {
     }
 
     /// This norm and `x`, with every tensor contiguous.
-    fn checked(&self, x: &Tensor) -> Result<(Self, Arguments, Tensor)> {
+    pub fn checked(&self, x: &Tensor) -> Result<(Self, Arguments, Tensor)> {
         if self.eps != 0.0 {
             require_positive("eps", self.eps)?;
         }
@@ -107,7 +107,7 @@ impl Norm {
     }
 
     /// Returns `y` and the statistics. `added` is the residual, and the tensor that receives the sum.
-    fn launch_forward(
+    pub fn launch_forward(
         &self,
         bridge: &Bridge,
         x: Tensor,
@@ -131,7 +131,7 @@ impl Norm {
     }
 
     /// Returns `dx`, and the gradients of the weight and the bias.
-    fn launch_backward(
+    pub fn launch_backward(
         &self,
         bridge: &Bridge,
         [x, statistics, dy]: [Tensor; 3],

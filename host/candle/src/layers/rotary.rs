@@ -4,8 +4,16 @@ use candle_core::{D, DType, Device, Module, Result, Tensor};
 use fusedstep::layers::{self, RotaryTensors};
 
 use super::arguments::{Arguments, require, require_positive};
-use super::autograd::{attach, gradient_for};
+use super::autograd::attach;
 use super::kernels::{bridge_to, lend};
+use crate::bridge::Bridge;
+
+/// The backward pass turns the other way.
+#[derive(Clone, Copy)]
+pub(super) enum Direction {
+    Forward,
+    Backward,
+}
 
 /// The rotary embedding, with its tables of cosines and sines. It has no parameters.
 ///
@@ -25,10 +33,20 @@ impl Rotary {
         let is_even = head_width != 0 && head_width.is_multiple_of(2);
         require("head_width", head_width, is_even, "a positive, even number")?;
         require_positive("base", base)?;
-        let fits = positions.max(1).saturating_mul(head_width) <= 1 << 31;
+        let rate = |i: usize| base.powf(-2.0 * i as f64 / head_width as f64);
+        Self::from_rates(positions, (0..head_width / 2).map(rate), device)
+    }
+
+    /// Like [`new`](Self::new), where pair `i` turns by `position·rates[i]`, as for Llama 3's scaled rates.
+    pub fn from_rates(
+        positions: usize,
+        rates: impl IntoIterator<Item = f64, IntoIter: ExactSizeIterator>,
+        device: &Device,
+    ) -> Result<Self> {
+        let rates = rates.into_iter();
+        let fits = positions.max(1).saturating_mul(rates.len()) <= 1 << 30;
         require("positions", positions, fits, "at most 2^31 divided by `head_width`")?;
         // In `f64`, because an `f32` angle at position 100,000 is off by a hundredth of a radian.
-        let rates = (0..head_width / 2).map(|i| base.powf(-2.0 * i as f64 / head_width as f64));
         let angles = Tensor::arange(0.0, positions as f64, &Device::Cpu)?.unsqueeze(1)?;
         let angles = angles.broadcast_mul(&Tensor::from_iter(rates, &Device::Cpu)?)?;
         let table = |values: Tensor| values.to_dtype(DType::F32)?.to_device(device);
@@ -67,6 +85,29 @@ impl Rotary {
                         .into());
                 }
             };
+        let checked = self.checked(&arguments, [batch, positions, width], start)?;
+        let Some(bridge) = bridge_to(x.device())?.filter(|_| checked.has_kernel()) else {
+            return checked.composed(&x);
+        };
+
+        let layer = layers::Rotary::new(positions, heads, width);
+        let turned = move |bridge: &Bridge, direction, input: &Tensor| -> crate::Result<_> {
+            let output = bridge.output(input.shape(), input.dtype())?;
+            checked.launch(bridge, layer, direction, Some(input), &output).map(|()| output)
+        };
+        let y = turned(&bridge, Direction::Forward, &x)?;
+        Ok(attach(vec![Some(x)], y, move |bridge, _, dy| {
+            Ok(vec![Some(turned(bridge, Direction::Backward, &dy)?)])
+        })?)
+    }
+
+    /// With contiguous tables in `f32`, of only the `positions` from `start` on.
+    pub(super) fn checked(
+        &self,
+        arguments: &Arguments,
+        [batch, positions, width]: [usize; 3],
+        start: usize,
+    ) -> Result<Self> {
         let table = |name, table: &Tensor| -> Result<Tensor> {
             let (end, half) = (start.saturating_add(positions), width / 2);
             let fits = matches!(*table.dims(), [ref outer @ .., rows, columns]
@@ -79,32 +120,39 @@ impl Rotary {
             let used = table.narrow(D::Minus2, start, positions)?;
             arguments.alike_or_f32(name, &used, used.dims())?.to_dtype(DType::F32)
         };
-        let (cos, sin) = (table("cos", &self.cos)?, table("sin", &self.sin)?);
-
-        let kernel_takes = |table: &Tensor| table.rank() == 2 && !table.track_op();
-        let bridge = bridge_to(x.device())?.filter(|_| kernel_takes(&cos) && kernel_takes(&sin));
-        let Some(bridge) = bridge else { return self.composed(&x, &cos, &sin) };
-
-        let layer = layers::Rotary::new(positions, heads, width);
-        let layer = layer.interleaved(self.interleaved).heads_first(self.heads_first);
-        let y = bridge.output(x.shape(), x.dtype())?;
-        lend!(bridge, [y], [x, cos, sin], {
-            let tensors =
-                RotaryTensors::new(x.tensor()?, cos.tensor()?, sin.tensor()?, y.tensor()?);
-            layer.forward(bridge.stream(), tensors)
-        })?;
-        Ok(attach(vec![Some(x.clone())], y, move |bridge, _, dy| {
-            let dx = gradient_for(bridge, &x)?;
-            lend!(bridge, [dx], [dy, cos, sin], {
-                let tensors =
-                    RotaryTensors::new(dy.tensor()?, cos.tensor()?, sin.tensor()?, dx.tensor()?);
-                layer.backward(bridge.stream(), tensors)
-            })?;
-            Ok(vec![dx])
-        })?)
+        Ok(Self { cos: table("cos", &self.cos)?, sin: table("sin", &self.sin)?, ..*self })
     }
 
-    fn composed(&self, x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    pub(super) fn has_kernel(&self) -> bool {
+        [&self.cos, &self.sin].iter().all(|table| table.rank() == 2 && !table.track_op())
+    }
+
+    /// Queues the rotation of `input` into `output`, or else of `output` in place. `layer` has their
+    /// sizes, and the tables have been checked for those.
+    pub(super) fn launch(
+        &self,
+        bridge: &Bridge,
+        layer: layers::Rotary,
+        direction: Direction,
+        input: Option<&Tensor>,
+        output: &Tensor,
+    ) -> crate::Result<()> {
+        let Self { cos, sin, interleaved, heads_first } = self;
+        let layer = layer.interleaved(*interleaved).heads_first(*heads_first);
+        lend!(bridge, [output], [input, cos, sin], {
+            let (cos, sin, output) = (cos.tensor()?, sin.tensor()?, output.tensor()?);
+            let tensors = match input.optional()? {
+                Some(input) => RotaryTensors::new(input, cos, sin, output),
+                None => RotaryTensors::in_place(output, cos, sin),
+            };
+            match direction {
+                Direction::Forward => layer.forward(bridge.stream(), tensors),
+                Direction::Backward => layer.backward(bridge.stream(), tensors),
+            }
+        })
+    }
+
+    fn composed(&self, x: &Tensor) -> Result<Tensor> {
         let (batch, a, b, width) = x.dims4()?;
         let (pairs, axis) =
             if self.interleaved { ([width / 2, 2], 4) } else { ([2, width / 2], 3) };
@@ -112,7 +160,7 @@ impl Rotary {
         let (u, v) = (pairs.get_on_dim(axis, 0)?, pairs.get_on_dim(axis, 1)?);
         let over_heads =
             |table: &Tensor| table.unsqueeze(table.rank() - 1 - usize::from(self.heads_first));
-        let (cos, sin) = (over_heads(cos)?, over_heads(sin)?);
+        let (cos, sin) = (over_heads(&self.cos)?, over_heads(&self.sin)?);
         let turned = [
             (u.broadcast_mul(&cos)? - v.broadcast_mul(&sin)?)?,
             (u.broadcast_mul(&sin)? + v.broadcast_mul(&cos)?)?,

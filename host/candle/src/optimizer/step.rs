@@ -7,12 +7,12 @@ use fusedstep::{GradAccumulator, GroupSettings, TensorMut, TensorRef, Update};
 
 use super::{Masters, Optimizer};
 use crate::bridge::Loan;
-use crate::{Error, Result};
+use crate::{Error, Result, layers};
 
 impl<A: GroupSettings> Optimizer<A> {
-    /// Scales `loss`, runs candle's backward pass and takes a [`step`](Self::step).
+    /// Scales `loss`, runs the [backward pass](layers::backward) and takes a [`step`](Self::step).
     pub fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
-        let grads = self.scale(loss)?.backward()?;
+        let grads = layers::backward(&self.scale(loss)?)?;
         self.step(&grads)
     }
 

@@ -1,8 +1,10 @@
 //! How the layers behave in candle's graph.
 
-use candle_core::{DType, Device, Module, Tensor, Var};
+use candle_core::{
+    CpuStorage, CustomOp1, DType, Device, Layout, Module, Result, Shape, Tensor, Var,
+};
 use candle_nn::Activation;
-use fusedstep_candle::layers::{CrossEntropy, LayerNorm, MlpActivation, ops, with_emulator};
+use fusedstep_candle::layers::{self, CrossEntropy, LayerNorm, MlpActivation, ops, with_emulator};
 
 use super::compare::*;
 use crate::support::*;
@@ -81,4 +83,39 @@ fn an_empty_batch_gives_empty_results() -> Outcome {
         assert_eq!(values(&CrossEntropy::new().linear_loss(&x, &table, &ids)?)?, [0.0]);
         Ok(())
     })
+}
+
+#[test]
+fn our_backward_adds_up_every_use_of_a_variable() -> Outcome {
+    on_each_path(|device, _| {
+        let x = Var::new(&[[3.0_f32]], device)?;
+        let cube = ops::linear(&ops::linear(&x, &x, None)?, &x, None)?;
+        let grads = layers::backward(&(cube + x.sqr()?)?)?;
+        assert_eq!(values(grads.get(&x).unwrap())?, [27.0 + 6.0]);
+        Ok(())
+    })
+}
+
+#[test]
+fn our_backward_leaves_an_inner_backward_pass_its_gradients() -> Outcome {
+    /// `x²`, computed again in the backward pass.
+    struct Recomputed;
+    impl CustomOp1 for Recomputed {
+        fn name(&self) -> &'static str {
+            "recomputed"
+        }
+
+        fn cpu_fwd(&self, x: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+            Ok((CpuStorage::F32(vec![x.as_slice::<f32>()?[0].powi(2)]), layout.shape().clone()))
+        }
+
+        fn bwd(&self, x: &Tensor, _: &Tensor, dy: &Tensor) -> Result<Option<Tensor>> {
+            let x = Var::from_tensor(&x.detach())?;
+            Ok((ops::linear(&x, &x, None)? * dy)?.backward()?.remove(&x))
+        }
+    }
+    let x = Var::new(&[[3.0_f32]], &Device::Cpu)?;
+    let grads = with_emulator(|| layers::backward(&x.apply_op1(Recomputed)?))?;
+    assert_eq!(values(grads.get(&x).unwrap())?, [6.0]);
+    Ok(())
 }

@@ -1,5 +1,7 @@
 //! The layers, each against candle's own slow form.
 
+mod attention;
+mod blocks;
 mod compare;
 mod element_wise;
 mod graphs;
