@@ -18,6 +18,7 @@ Usage: run.sh PART...
 A bundle of the candle adapter has `test`, `sanitize` and `all`, and instead of the others:
 
   transformer [TASK...] the example; by default its tasks `compare` and `time`
+  finetune [OPTION...]  fine-tuning beside PyTorch: losses, speed and memory; see `finetune --help`
 
 It carries on after a part that fails, and then exits with 1.
 Logs and results go to the folder in $RESULTS, by default ./results.
@@ -27,7 +28,7 @@ TEXT
 BUNDLE=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 TRANSFORMER=$BUNDLE/examples/transformer
 if [[ -e $TRANSFORMER ]]; then
-    PARTS=(test sanitize transformer) SUITE=$BUNDLE/tests/adapter
+    PARTS=(test sanitize transformer finetune) SUITE=$BUNDLE/tests/adapter
 else
     PARTS=(test sanitize conformance install examples pytorch bench) SUITE=$BUNDLE/tests/suite
 fi
@@ -122,6 +123,11 @@ part_transformer() {
     "$TRANSFORMER" time --workloads "$BUNDLE/workloads.txt" && return $status
 }
 
+part_finetune() {
+    python3 "$BUNDLE/finetune.py" "$RESULTS/finetune.json" --examples "$BUNDLE/examples" \
+        --text "$BUNDLE/data/opticks.txt" "$@"
+}
+
 part_examples() {
     local example status=0
     for example in "$BUNDLE"/examples/*; do
@@ -172,7 +178,7 @@ each_part() {
 }
 
 check_part() {
-    if is_part "$1" && [[ $# == 1 || $1 =~ ^(test|sanitize|bench|transformer)$ ]]; then return; fi
+    if is_part "$1" && [[ $# == 1 || $1 =~ ^(test|sanitize|bench|transformer|finetune)$ ]]; then return; fi
     printf 'error: `%s` is not a part\n\n' "$*" >&2
     usage >&2
     exit 2

@@ -10,15 +10,19 @@ use crate::artifacts::{self, Executable};
 use crate::{package, tools};
 
 /// Files and folders of the workspace, and their places in a bundle.
-const COMMON_DATA: &[(&str, &str)] =
-    &[("xtask/run.sh", "run.sh"), ("bench/workloads.txt", "workloads.txt")];
+const COMMON_DATA: &[(&str, &str)] = &[
+    ("xtask/run.sh", "run.sh"),
+    ("bench/workloads.txt", "workloads.txt"),
+    ("bench/peer_parts", "peer_parts"),
+];
 const LIBRARY_DATA: &[(&str, &str)] = &[
     ("bench/peers.py", "peers.py"),
     ("bench/muon_accuracy.py", "muon_accuracy.py"),
-    ("bench/peer_parts", "peer_parts"),
     ("host/examples/from_pytorch", "from_pytorch"),
     ("tests/conformance", "conformance"),
 ];
+const CANDLE_DATA: &[(&str, &str)] =
+    &[("bench/finetune.py", "finetune.py"), ("host/candle/examples/transformer/data", "data")];
 
 /// What to copy, and its place in the bundle.
 type Item = (PathBuf, PathBuf);
@@ -35,7 +39,7 @@ pub fn library() -> Result<()> {
 pub fn candle() -> Result<()> {
     let mut cargo = tools::cargo_with_nvcc()?;
     cargo.args(["build", "--features=cuda", "--package=fusedstep-candle"]);
-    pack("bundle-candle", programs(&mut cargo)?.into_iter())
+    pack("bundle-candle", programs(&mut cargo)?.into_iter().chain(data(CANDLE_DATA)))
 }
 
 fn programs(cargo: &mut Command) -> Result<Vec<Item>> {

@@ -16,11 +16,11 @@ const BAR_HEIGHT: u32 = 15;
 const FRAME_HEIGHT: u32 = 110;
 const LABEL_WIDTH: u32 = 220;
 
-const INK: RGBColor = RGBColor(0x24, 0x29, 0x2f);
-const FAINT_INK: RGBColor = RGBColor(0x65, 0x6d, 0x76);
-const GRID: RGBColor = RGBColor(0xe4, 0xe7, 0xeb);
-const OUR_BAR: RGBColor = RGBColor(0x1f, 0x6f, 0xd0);
-const PEER_BAR: RGBColor = RGBColor(0xb4, 0xbc, 0xc6);
+pub const INK: RGBColor = RGBColor(0x24, 0x29, 0x2f);
+pub const FAINT_INK: RGBColor = RGBColor(0x65, 0x6d, 0x76);
+pub const GRID: RGBColor = RGBColor(0xe4, 0xe7, 0xeb);
+pub const OUR_BAR: RGBColor = RGBColor(0x1f, 0x6f, 0xd0);
+pub const PEER_BAR: RGBColor = RGBColor(0xb4, 0xbc, 0xc6);
 
 /// The x axis is the percentage of copy bandwidth, and the y axis counts bars.
 type Chart<'a, 'b> = ChartContext<'a, SVGBackend<'b>, Cartesian2d<RangedCoordf64, RangedCoordf64>>;
@@ -118,6 +118,6 @@ fn draw_group(
     Ok(())
 }
 
-fn font(size: u32, colour: &'static RGBColor) -> TextStyle<'static> {
+pub fn font(size: u32, colour: &'static RGBColor) -> TextStyle<'static> {
     ("sans-serif", size).into_font().color(colour)
 }

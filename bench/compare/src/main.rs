@@ -9,6 +9,7 @@ mod measure;
 mod rows;
 mod rules;
 mod table;
+mod training_chart;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -53,15 +54,18 @@ fn main() -> Result<()> {
 
 fn write_report(results: &Results, out: &Path, charted_work: &str) -> Result<()> {
     let comparisons = Comparison::all(results, &rules::Rules::committed()?);
-    for (name, contents) in [
+    let mut files = vec![
         ("results.json", results.to_json()?),
         ("results.md", table::markdown(results, &comparisons)),
         ("results.svg", chart::svg(&comparisons, charted_work)?),
-    ] {
+    ];
+    files.extend(training_chart::svg(results)?.map(|svg| ("training.svg", svg)));
+    for (name, contents) in &files {
         let path = out.join(name);
         fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display()))?;
     }
-    println!("wrote results.json, results.md and results.svg in {}", out.display());
+    let names: Vec<_> = files.iter().map(|(name, _)| *name).collect();
+    println!("wrote {} in {}", names.join(", "), out.display());
     println!("{}", table::summary(&comparisons));
     Ok(())
 }

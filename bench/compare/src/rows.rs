@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// Our name as a `peer`.
@@ -26,7 +27,7 @@ pub struct Row {
     pub value: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unit: Option<String>,
-    /// Kept for results.json: `flops`, and a peer's `error`.
+    /// Kept for results.json: `flops`, a peer's `error`, and what a training step adds.
     #[serde(flatten)]
     others: serde_json::Map<String, serde_json::Value>,
 }
@@ -34,6 +35,11 @@ pub struct Row {
 impl Row {
     pub fn same_case(&self, other: &Self) -> bool {
         (&self.op, &self.work) == (&other.op, &other.work)
+    }
+
+    /// One of the other fields, if it is there and has this type.
+    pub fn other<T: DeserializeOwned>(&self, field: &str) -> Option<T> {
+        T::deserialize(self.others.get(field)?).ok()
     }
 
     /// Bytes a microsecond, if its work took `time`.
