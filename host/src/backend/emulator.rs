@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use fusedstep_kernels::abi::{Matrix, TensorMap};
+use fusedstep_kernels::abi::{Batch, Matrix, TensorMap};
 use fusedstep_kernels::emulator::{self, Machine};
 use fusedstep_kernels::kernel::{Entry, Grid};
 
@@ -45,7 +45,7 @@ impl Backend for Emulator {
         }
     }
 
-    fn tensor_map(&self, matrix: Matrix, batch: u32, box_rows: u32) -> Result<TensorMap> {
+    fn tensor_map(&self, matrix: Matrix, batch: Batch, box_rows: u32) -> Result<TensorMap> {
         Ok(emulator::tensor_map(matrix, batch, box_rows))
     }
 

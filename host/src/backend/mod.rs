@@ -7,7 +7,7 @@ pub mod emulator;
 use std::ffi::c_void;
 use std::time::Duration;
 
-use fusedstep_kernels::abi::{Matrix, TensorMap};
+use fusedstep_kernels::abi::{Batch, Matrix, TensorMap};
 use fusedstep_kernels::kernel::{Entry, Grid};
 
 use crate::Result;
@@ -49,7 +49,7 @@ pub trait Backend: Send + Sync {
     fn abilities(&self) -> Abilities;
 
     /// Describes a batch of aligned half-precision matrices, none of them empty, to Hopper's TMA.
-    fn tensor_map(&self, matrix: Matrix, batch: u32, box_rows: u32) -> Result<TensorMap>;
+    fn tensor_map(&self, matrix: Matrix, batch: Batch, box_rows: u32) -> Result<TensorMap>;
 
     /// Allocates a non-zero number of bytes, aligned to 256, or `None` if there is no room.
     fn allocate(&self, space: Space, bytes: usize) -> Result<Option<u64>>;

@@ -138,7 +138,7 @@ fn with_tensor_maps<L, E: EpilogueArgs>(
         && c.is_aligned()
         && epilogue.source().is_aligned();
     let map = |matrix, box_rows| {
-        stream.device().backend().tensor_map(matrix, gemm.schedule.batch, box_rows)
+        stream.device().backend().tensor_map(matrix, gemm.schedule.batch.into(), box_rows)
     };
     let of_results = |matrix: Matrix| match tma_epilogue && matrix.is_present() {
         true => map(matrix, TensorMap::RESULT_BOX_ROWS),

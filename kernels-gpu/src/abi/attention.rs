@@ -139,7 +139,7 @@ impl AttentionGradArgs {
     }
 }
 
-/// How a portable kernel's blocks share out a pass: one for each tile of each head.
+/// The order in which a kernel takes the tiles of all heads. A portable kernel has a block for each.
 ///
 /// Under a causal mask the tiles differ in cost, so the grid starts with the costliest tile of every
 /// head. If the heads' keys and values would not stay in the L2 cache, it does so for a section of
@@ -149,6 +149,9 @@ impl AttentionGradArgs {
 pub struct TileOrder {
     /// The tiles of one head.
     pub tiles: u32,
+    /// The tiles of all heads.
+    pub len: u32,
+    last_section: u32,
     /// The blocks of a whole section.
     section_blocks: WideDivisor,
     whole_sections: u32,
@@ -169,6 +172,8 @@ pub struct TilePlace {
     pub key_head: [u32; 2],
     /// How many tiles of the head start before this one.
     pub rank: u32,
+    /// How many sections come after its own.
+    pub later_sections: u32,
 }
 
 impl TileOrder {
@@ -178,6 +183,8 @@ impl TileOrder {
         let (key_heads, heads) = (shape.batch * shape.key_heads, section * group);
         Self {
             tiles,
+            len: tiles * group * key_heads,
+            last_section: (key_heads - 1) / section,
             section_blocks: WideDivisor::new(heads * tiles.max(1)),
             whole_sections: key_heads / section,
             section_heads: [heads, (key_heads % section * group).max(1)].map(WideDivisor::new),
@@ -193,7 +200,12 @@ impl TileOrder {
             (self.section_blocks.divide(block), self.section_heads);
         let (rank, head) = if section < self.whole_sections { whole } else { last }.divide(within);
         let (sequence, head) = self.heads.divide(section * whole.value + head);
-        TilePlace { head: [sequence, head], key_head: [sequence, self.group.divide(head).0], rank }
+        TilePlace {
+            head: [sequence, head],
+            key_head: [sequence, self.group.divide(head).0],
+            rank,
+            later_sections: self.last_section - section,
+        }
     }
 }
 

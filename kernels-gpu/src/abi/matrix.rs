@@ -62,6 +62,21 @@ impl Matrix {
     }
 }
 
+/// The matrices that a [`TensorMap`] describes.
+#[derive(Clone, Copy, Debug)]
+pub struct Batch {
+    /// How many lie [`Matrix::batch_stride`] apart.
+    pub matrices: u32,
+    /// For a batch of such batches: how many there are, and the bytes from one to the next.
+    pub outer: Option<(u32, u64)>,
+}
+
+impl From<u32> for Batch {
+    fn from(matrices: u32) -> Self {
+        Self { matrices, outer: None }
+    }
+}
+
 /// A batch of half-precision [`Matrix`]es, described for TMA: the driver's `CUtensorMap`. TMA moves
 /// boxes of 64 columns, with the 128-byte swizzle that a `Tile` has in shared memory.
 ///
@@ -81,6 +96,12 @@ impl TensorMap {
     pub const OPERAND_BOX_ROWS: u32 = 64;
     /// The rows of a result's box: what one warp holds.
     pub const RESULT_BOX_ROWS: u32 = 16;
+
+    /// The address of map number `index` in an array that starts at `first`.
+    #[inline(always)]
+    pub fn nth(first: u64, index: u32) -> u64 {
+        first + u64::from(index) * size_of::<Self>() as u64
+    }
 }
 
 /// How a GEMM's operands are stored. Every GEMM is `C[m, n] = Σₖ A(m, k)·B(n, k)`.

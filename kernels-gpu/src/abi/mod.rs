@@ -21,6 +21,8 @@
 
 #[cfg(feature = "layers")]
 mod attention;
+#[cfg(feature = "layers")]
+mod attention_hopper;
 mod control;
 mod cross_entropy;
 mod dense;
@@ -50,6 +52,8 @@ mod weight_norm;
 
 #[cfg(feature = "layers")]
 pub use attention::*;
+#[cfg(feature = "layers")]
+pub use attention_hopper::*;
 pub use control::*;
 pub use cross_entropy::*;
 pub use dense::*;

@@ -10,7 +10,7 @@
 //! | `counter` | counters through which blocks wait for earlier ones |
 //! | `copy` | asynchronous copies to shared memory |
 //! | `matrix` | a warp's matrix instructions |
-//! | `hopper` | TMA, mbarriers, clusters, `wgmma` and programmatic dependent launch |
+//! | `hopper` | TMA, mbarriers, clusters, `wgmma`, register reallocation and programmatic dependent launch |
 //! | `convert` | pairs of half-precision numbers, rounded to nearest even |
 //! | `math` | IEEE square root and fused multiply-add, the upper half of a product, and fast approximations |
 
@@ -49,3 +49,22 @@ pub enum Reuse {
 /// An mbarrier, by the offset of its 8 aligned bytes in shared memory.
 #[derive(Clone, Copy)]
 pub struct Mbarrier(pub u32);
+
+/// An operand of one `wgmma` in shared memory: 16 values of `k` out of a swizzled tile.
+#[derive(Clone, Copy)]
+pub struct SharedOperand {
+    /// The offset of the tile, a multiple of 1,024.
+    pub tile: u32,
+    /// The bytes from there to the operand's first element, which should be a constant.
+    pub skip: u32,
+    /// The bytes from one of the tile's panels to the next.
+    pub panel_bytes: u32,
+}
+
+/// Where a `wgmma` finds its `A`, which is K-major.
+#[derive(Clone, Copy)]
+pub enum LeftOperand {
+    Shared(SharedOperand),
+    /// Each warp holds its 16 rows, as `matrix::multiply` takes them.
+    Registers([u32; 4]),
+}

@@ -20,6 +20,8 @@ mod cross_entropies;
 #[cfg(feature = "layers")]
 mod element_wise_layers;
 #[cfg(feature = "layers")]
+mod hopper_attentions;
+#[cfg(feature = "layers")]
 mod layers;
 #[cfg(feature = "layers")]
 mod linear_layers;
@@ -38,6 +40,8 @@ families! {
     cross_entropies;
     #[cfg(feature = "layers")]
     element_wise_layers;
+    #[cfg(feature = "layers")]
+    hopper_attentions;
     #[cfg(feature = "layers")]
     #[allow(unused_imports)]
     layers;

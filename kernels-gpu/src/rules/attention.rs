@@ -13,8 +13,7 @@ use core::f32::consts::{LN_2, LOG2_E};
 use core::ops::Range;
 
 use super::Real;
-use super::special::ln;
-use crate::device::math::approximate_exp2;
+use crate::device::math::{approximate_exp2, approximate_log2, approximate_reciprocal};
 
 /// Which keys each query of one sequence sees: always a run that starts at key 0.
 #[derive(Clone, Copy, Debug)]
@@ -106,11 +105,13 @@ impl RunningSoftmax {
     /// `L`, which is −∞ for a query that saw no key.
     #[inline(always)]
     pub fn log_sum_exp(self) -> f32 {
-        match self.sum {
-            0.0 => f32::NEG_INFINITY,
-            sum if sum.is_finite() => Real::mul_add(self.largest, LN_2, ln(sum)),
-            sum => sum,
-        }
+        (self.largest + approximate_log2(self.sum)) * LN_2
+    }
+
+    /// What multiplies the weighted values: 0 for a query that saw no key.
+    #[inline(always)]
+    pub fn normalizer(self) -> f32 {
+        if self.sum == 0.0 { 0.0 } else { approximate_reciprocal(self.sum) }
     }
 }
 

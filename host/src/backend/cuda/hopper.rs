@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_uint, c_void};
 use std::{mem, ptr};
 
-use fusedstep_kernels::abi::{Matrix, TensorMap};
+use fusedstep_kernels::abi::{Batch, Matrix, TensorMap};
 use fusedstep_kernels::kernel::{Entry, Grid};
 
 use super::driver::{self, Handle, Status};
@@ -24,10 +24,10 @@ type EncodeTiled = unsafe extern "C" fn(
     element: c_uint,
     rank: c_uint,
     address: u64,
-    extents: &[u64; 3],
-    strides: &[u64; 2],
-    box_extents: &[u32; 3],
-    element_strides: &[u32; 3],
+    extents: &[u64; 4],
+    strides: &[u64; 3],
+    box_extents: &[u32; 4],
+    element_strides: &[u32; 4],
     interleave: c_uint,
     swizzle: c_uint,
     l2_fetch: c_uint,
@@ -89,19 +89,20 @@ impl Hopper {
     }
 
     /// The context must be current.
-    pub fn tensor_map(&self, matrix: Matrix, batch: u32, box_rows: u32) -> Result<TensorMap> {
+    pub fn tensor_map(&self, matrix: Matrix, batch: Batch, box_rows: u32) -> Result<TensorMap> {
         let mut map = AlignedMap(TensorMap::UNUSED);
-        // SAFETY: the arrays are as long as a rank of 3 needs, and the address is not followed.
+        let (outer, outer_stride) = batch.outer.unwrap_or_default();
+        // SAFETY: the arrays are as long as a rank of 4 needs, and the address is not followed.
         unsafe {
             (self.encode_tiled)(
                 &mut map,
                 ELEMENTS_OF_2_BYTES,
-                3,
+                if batch.outer.is_some() { 4 } else { 3 },
                 matrix.address,
-                &[matrix.columns.into(), matrix.rows.into(), batch.into()],
-                &[matrix.pitch, matrix.batch_stride],
-                &[TensorMap::BOX_COLUMNS, box_rows, 1],
-                &[1, 1, 1],
+                &[matrix.columns, matrix.rows, batch.matrices, outer].map(u64::from),
+                &[matrix.pitch, matrix.batch_stride, outer_stride],
+                &[TensorMap::BOX_COLUMNS, box_rows, 1, 1],
+                &[1; 4],
                 NOT_INTERLEAVED,
                 SWIZZLE_128_BYTES,
                 FETCH_256_BYTES,

@@ -2,7 +2,7 @@
 
 use fusedstep_kernels::abi::{AttentionArgs, AttentionGradArgs, AttentionShape, Format};
 
-use super::portable;
+use super::{hopper, portable};
 use crate::{Result, Stream};
 
 /// What picks the kernels for a call.
@@ -14,19 +14,26 @@ pub struct Variant {
     pub format: Format,
     pub width: u32,
     /// Whether only the portable kernels may run.
-    #[allow(dead_code)]
     pub portable: bool,
 }
 
 impl Variant {
     pub unsafe fn forward(self, stream: &Stream, args: AttentionArgs) -> Result<()> {
-        // SAFETY: the type's conditions.
-        unsafe { portable::forward(stream, (self.format, self.width), args) }
+        let forward = match !self.portable && hopper::takes_forward(stream, &args) {
+            true => hopper::forward,
+            false => portable::forward,
+        };
+        // SAFETY: the type's conditions, and those kernels take this call.
+        unsafe { forward(stream, (self.format, self.width), args) }
     }
 
     pub unsafe fn backward(self, stream: &Stream, args: AttentionGradArgs) -> Result<()> {
-        // SAFETY: the type's conditions.
-        unsafe { portable::backward(stream, (self.format, self.width), args) }
+        let backward = match !self.portable && hopper::takes_backward(stream, &args) {
+            true => hopper::backward,
+            false => portable::backward,
+        };
+        // SAFETY: the type's conditions, and those kernels take this call.
+        unsafe { backward(stream, (self.format, self.width), args) }
     }
 }
 

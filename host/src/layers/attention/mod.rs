@@ -1,7 +1,9 @@
 //! Fused attention.
 
 mod bind;
+mod hopper;
 mod launch;
+mod order;
 mod portable;
 mod strides;
 mod tensors;

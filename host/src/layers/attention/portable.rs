@@ -4,15 +4,12 @@
 
 use fusedstep_kernels::abi::{
     AttentionArgs, AttentionGradArgs, AttentionShape, AttentionTile, Format, PortableArgs,
-    TileOrder,
 };
 use fusedstep_kernels::kernel::Kernel;
 use fusedstep_kernels::list;
 
+use super::order::order;
 use crate::{Result, Stream};
-
-/// The keys and values of one section of a [`TileOrder`]. An A100's L2 cache has 40 MiB. Not measured.
-const SECTION_BYTES: u64 = 32 << 20;
 
 struct Kernels {
     forward: &'static Kernel<PortableArgs<AttentionArgs>>,
@@ -77,10 +74,7 @@ unsafe fn launch<Pass>(
     (shape, width): (AttentionShape, u32),
     [tiles, group]: [u32; 2],
 ) -> Result<()> {
-    let key_heads = shape.batch * shape.key_heads;
-    let bytes = 4 * u64::from(shape.keys) * u64::from(width) * u64::from(key_heads);
-    let section = u64::from(key_heads).div_ceil(bytes.div_ceil(SECTION_BYTES).max(1));
-    let order = TileOrder::new(&shape, tiles, group, section as u32);
+    let order = order(&shape, width, tiles, group);
     // SAFETY: the module's conditions, and the order is for this grid.
-    unsafe { stream.launch(kernel, tiles * group * key_heads, PortableArgs { pass, order }) }
+    unsafe { stream.launch(kernel, order.len, PortableArgs { pass, order }) }
 }

@@ -1,5 +1,5 @@
 //! Hopper's pipeline: a ring of stages in shared memory, which a producer warp fills through TMA
-//! while consumer warps multiply, each at its own pace.
+//! while consumer warps multiply, each at its own pace. A GEMM's is laid out like this:
 //!
 //! ```text
 //! shared memory:  | stage 0: A, B | stage 1 | … | each consumer's results | mbarriers |
@@ -12,34 +12,49 @@ use crate::device::{Mbarrier, warp};
 use crate::rules::Stored;
 use crate::shapes::TileShape;
 
-/// One warp's place in the ring. Each stage has an mbarrier that says it is full, and one that says
-/// it is empty. Their phases flip once a lap. In a cluster, a stage is empty only once it is in both
-/// blocks, because a multicast load writes to both.
+/// What a [`Ring`] needs to know of its stages.
+/// Each has an mbarrier that says it is empty, and one that says it is full. After those, each consumer
+/// warp has one of its own.
+#[derive(Clone, Copy)]
+pub struct Stages {
+    pub count: u32,
+    /// What TMA loads into each.
+    pub bytes: u32,
+    /// The bytes of shared memory, other than the stages', that come before the mbarriers.
+    pub other_bytes: u32,
+    /// The warps of a block that release each stage.
+    pub consumer_warps: u32,
+    /// The blocks that share each stage's loads.
+    pub cluster: u32,
+}
+
+/// One warp's place in the ring. The phases of a stage's mbarriers flip once a lap. In a cluster, a
+/// stage is empty only once it is in both blocks, because a multicast load writes to both.
 ///
-/// For every unsafe method: the launch has [`TileShape::hopper`]'s bounds, a barrier for the cluster
-/// has followed [`Self::init`], and all lanes of the warp make the call.
+/// For every unsafe method: the launch has the shared memory and the warps that the [`Stages`] name, a
+/// barrier for the cluster has followed [`Self::init`], and all lanes of the warp make the call.
 #[derive(Clone, Copy)]
 pub struct Ring {
-    shape: TileShape,
-    stage: u32,
+    stages: Stages,
+    pub stage: u32,
     lap_parity: u32,
 }
 
 impl Ring {
     #[inline(always)]
-    pub fn new(shape: TileShape) -> Self {
-        Self { shape, stage: 0, lap_parity: 0 }
+    pub fn new(stages: Stages) -> Self {
+        Self { stages, stage: 0, lap_parity: 0 }
     }
 
     /// Sets up the stages' mbarriers and the consumers' own. Thread `rank` does one of them.
     ///
     /// # Safety
-    /// The launch has [`TileShape::hopper`]'s bounds, and nothing else is using the mbarriers.
+    /// The mbarriers are in the launch's shared memory, and nothing else is using them.
     #[inline(always)]
     pub unsafe fn init(self, rank: u32) {
-        let (stages, consumers) = (self.shape.stages, self.shape.consumer_warps());
+        let (stages, consumers) = (self.stages.count, self.stages.consumer_warps);
         if rank < 2 * stages + consumers {
-            let arrivals = if rank < stages { consumers * self.shape.cluster } else { 1 };
+            let arrivals = if rank < stages { consumers * self.stages.cluster } else { 1 };
             // SAFETY: the caller's conditions.
             unsafe { mbarrier::init(self.mbarrier(rank), arrivals) };
         }
@@ -47,7 +62,7 @@ impl Ring {
 
     #[inline(always)]
     fn mbarrier(self, index: u32) -> Mbarrier {
-        Mbarrier(self.shape.mbarriers_offset() + 8 * index)
+        Mbarrier(self.stages.count * self.stages.bytes + self.stages.other_bytes + 8 * index)
     }
 
     #[inline(always)]
@@ -57,46 +72,38 @@ impl Ring {
 
     #[inline(always)]
     fn full(self) -> Mbarrier {
-        self.mbarrier(self.shape.stages + self.stage)
+        self.mbarrier(self.stages.count + self.stage)
     }
 
-    /// The mbarrier for a consumer warp's own loads.
+    /// A consumer warp's own mbarrier, which waits for one arrival.
     #[inline(always)]
     pub fn own_mbarrier(self, warp: u32) -> Mbarrier {
-        self.mbarrier(2 * self.shape.stages + warp)
-    }
-
-    /// The tile in which a consumer warp stages its results.
-    #[inline(always)]
-    pub fn own_results<T: Stored>(self, warp: u32) -> Tile<T> {
-        let (shape, rows) = (self.shape, TensorMap::RESULT_BOX_ROWS);
-        let offset = shape.stages * shape.stage_bytes() + warp * rows * shape.columns * 2;
-        Tile::new(offset, [rows, shape.columns])
-    }
-
-    /// This stage's tiles of `A` and `B`.
-    #[inline(always)]
-    pub fn operands<T: Stored, L: Layout>(self) -> [Tile<T>; 2] {
-        Tile::stage::<L>(self.shape, self.stage)
+        self.mbarrier(2 * self.stages.count + warp)
     }
 
     #[inline(always)]
     pub fn advance(&mut self) {
         self.stage += 1;
-        if self.stage == self.shape.stages {
+        if self.stage == self.stages.count {
             (self.stage, self.lap_parity) = (0, self.lap_parity ^ 1);
         }
+    }
+
+    #[inline(always)]
+    pub unsafe fn wait_until_empty(self) {
+        // SAFETY: the type's conditions. On the first lap the wait returns at once.
+        unsafe { mbarrier::wait(self.empty(), self.lap_parity ^ 1) };
     }
 
     /// Waits until the stage is empty. One lane then calls `load`, which must load all the stage's
     /// bytes and count them at the mbarrier that it is given.
     #[inline(always)]
     pub unsafe fn fill(self, load: impl FnOnce(Mbarrier)) {
-        // SAFETY: the type's conditions. On the first lap the wait returns at once.
+        // SAFETY: the type's conditions.
         unsafe {
-            mbarrier::wait(self.empty(), self.lap_parity ^ 1);
+            self.wait_until_empty();
             if is_leader() {
-                mbarrier::arrive_expecting(self.full(), self.shape.stage_bytes());
+                mbarrier::arrive_expecting(self.full(), self.stages.bytes);
                 load(self.full());
             }
             warp::sync_warp();
@@ -116,11 +123,39 @@ impl Ring {
         unsafe {
             warp::sync_warp();
             if is_leader() {
-                match self.shape.cluster {
+                match self.stages.cluster {
                     1 => mbarrier::arrive(self.empty()),
                     _ => cluster::arrive(self.empty()),
                 }
             }
         }
+    }
+}
+
+/// A GEMM's ring, in tiles of `shape`.
+impl Ring {
+    #[inline(always)]
+    pub fn of_gemm(shape: TileShape) -> Self {
+        Self::new(Stages {
+            count: shape.stages,
+            bytes: shape.stage_bytes(),
+            other_bytes: shape.mbarriers_offset() - shape.stages * shape.stage_bytes(),
+            consumer_warps: shape.consumer_warps(),
+            cluster: shape.cluster,
+        })
+    }
+
+    /// The tile in which a consumer warp stages its results.
+    #[inline(always)]
+    pub fn own_results<T: Stored>(shape: TileShape, warp: u32) -> Tile<T> {
+        let rows = TensorMap::RESULT_BOX_ROWS;
+        let offset = shape.stages * shape.stage_bytes() + warp * rows * shape.columns * 2;
+        Tile::new(offset, [rows, shape.columns])
+    }
+
+    /// This stage's tiles of `A` and `B`.
+    #[inline(always)]
+    pub fn operands<T: Stored, L: Layout>(self, shape: TileShape) -> [Tile<T>; 2] {
+        Tile::stage::<L>(shape, self.stage)
     }
 }

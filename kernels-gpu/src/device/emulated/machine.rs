@@ -65,7 +65,7 @@ impl Machine {
             });
             copy::COPIES.with(Pending::forget_all);
             hopper::STORES.with(Pending::forget_all);
-            hopper::WGMMAS.with(Pending::forget_all);
+            hopper::wgmma::WGMMAS.with(Pending::forget_all);
             let stacks = self.stacks.drain(self.stacks.len() - count..);
             threads.extend(stacks.map(|stack| Thread::with_stack(stack, run)));
             let outcome = run_block(block, &mut threads);

@@ -220,10 +220,15 @@ pub mod convert {
 }
 
 pub mod math {
-    /// The GPU's last bits may differ, here and in [`approximate_reciprocal`].
+    /// The GPU's last bits may differ, here and in the other approximations.
     #[inline]
     pub fn approximate_exp2(x: f32) -> f32 {
         flush_to_zero(x.exp2())
+    }
+
+    #[inline]
+    pub fn approximate_log2(x: f32) -> f32 {
+        flush_to_zero(x).log2()
     }
 
     #[inline]

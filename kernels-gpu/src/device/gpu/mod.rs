@@ -147,6 +147,10 @@ pub mod math {
         approximate_exp2 = "ex2.approx.ftz.f32"
     }
     approximate! {
+        /// `log₂ x` within 2⁻²², relative to 1 or to a larger result. An `x` below 2⁻¹²⁶ counts as 0.
+        approximate_log2 = "lg2.approx.ftz.f32"
+    }
+    approximate! {
         /// `1/x` within one unit in the last place. An `x` or a result below 2⁻¹²⁶ becomes 0.
         approximate_reciprocal = "rcp.approx.ftz.f32"
     }

@@ -11,5 +11,7 @@
 //!
 //! Padding is never loaded: zeros take its place, because even a weight of 0 would pass on a NaN.
 
+pub mod hopper;
 pub mod portable;
 mod scores;
+mod terms;

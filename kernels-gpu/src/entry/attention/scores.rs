@@ -7,7 +7,6 @@ use crate::collective::matrix::accumulator::Accumulator;
 use crate::collective::reduce;
 use crate::device::{WARP_SIZE, afresh, thread};
 use crate::rules::attention::{Mask, RunningSoftmax, weight};
-use crate::rules::softmax::normalizer;
 
 /// The lanes that share a row.
 pub const QUAD: u32 = 4;
@@ -31,14 +30,14 @@ pub fn each_row<const M: usize>(mut visit: impl FnMut(u32, [usize; 2])) {
 }
 
 /// Sets to −∞ the scores that `mask` hides, where rows are queries. The warp's first score is that
-/// of `first_query` and `first_key`.
+/// of `first_query` and `first_key`. The one that goes with the columns may be a negative `i32`.
 #[inline(always)]
 pub fn mask_keys<const M: usize, const N: usize>(
     scores: &mut Accumulator<M, N>,
     mask: Mask,
     [first_query, first_key]: [u32; 2],
 ) {
-    let own_key = first_key + lane() % QUAD * 2;
+    let own_key = first_key.wrapping_add(lane() % QUAD * 2);
     each_row::<M>(|row, at| {
         let seen = mask.keys_seen(first_query + row) as i32 - own_key as i32;
         scores.map_row(at, |by, score| if (by as i32) < seen { score } else { f32::NEG_INFINITY });
@@ -53,7 +52,7 @@ pub fn mask_queries<const M: usize, const N: usize>(
     mask: Mask,
     [first_query, first_key]: [u32; 2],
 ) {
-    let own_query = first_query + lane() % QUAD * 2;
+    let own_query = first_query.wrapping_add(lane() % QUAD * 2);
     each_row::<M>(|row, at| {
         let blind = mask.first_query(first_key + row) as i32 - own_query as i32;
         scores.map_row(at, |by, score| if (by as i32) < blind { f32::NEG_INFINITY } else { score });
@@ -101,8 +100,8 @@ impl<const M: usize> Softmaxes<M> {
             let own = self.0[m][half];
             // SAFETY: the caller's condition.
             let sum = unsafe { reduce::lanes(own.sum, QUAD, |a, b| a + b) };
-            factors[m][half] = normalizer(sum);
-            logs[m][half] = RunningSoftmax { sum, ..own }.log_sum_exp();
+            let whole = RunningSoftmax { sum, ..own };
+            (factors[m][half], logs[m][half]) = (whole.normalizer(), whole.log_sum_exp());
         });
         [factors, logs]
     }
@@ -115,4 +114,16 @@ pub fn scale_rows<const M: usize, const N: usize>(
     factors: PerRow<f32, M>,
 ) {
     each_row::<M>(|_, at @ [m, half]| sums.map_row(at, |_, sum| sum * factors[m][half]));
+}
+
+/// Multiplies the first `valid` rows by `factor`. The others, which may hold NaN, become zeros.
+#[inline(always)]
+pub fn scale_valid_rows<const M: usize, const N: usize>(
+    sums: &mut Accumulator<M, N>,
+    factor: f32,
+    valid: u32,
+) {
+    each_row::<M>(|row, at| {
+        sums.map_row(at, |_, sum| if row < valid { sum * factor } else { 0.0 })
+    });
 }

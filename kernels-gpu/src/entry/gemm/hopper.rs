@@ -33,7 +33,7 @@ pub unsafe fn gemm<T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize
     // of a warp take the same branches.
     unsafe {
         let warp = warp::shuffle(thread::thread_idx_x() / WARP_SIZE, 0);
-        let ring = Ring::new(shape);
+        let ring = Ring::of_gemm(shape);
         ring.init(thread::thread_idx_x());
         if thread::thread_idx_x() == shape.consumer_warps() * WARP_SIZE {
             tma::prefetch_map(argument::address(args, offset_of!(HopperArgs<L, E>, a)));
@@ -48,7 +48,7 @@ pub unsafe fn gemm<T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize
         if warp == shape.consumer_warps() {
             produce::<T, L, E>(args, shape, ring);
         } else {
-            let results = ring.own_results(warp);
+            let results = Ring::own_results(shape, warp);
             let mut consumer =
                 Consumer::<T, L, E, N> { args, warp, ring, results, source_parity: 0 };
             each_job(args, shape, |job| consumer.run(job, shape));
@@ -98,7 +98,7 @@ unsafe fn produce<T: Stored, L: Layout, E: Epilogue>(
     let maps = [offset_of!(HopperArgs<L, E>, a), offset_of!(HopperArgs<L, E>, b)];
     each_job(args, shape, |job| {
         for step in job.steps.clone() {
-            let start = ring.operands::<T, L>()[0].start();
+            let start = ring.operands::<T, L>(shape)[0].start();
             // SAFETY: the caller's conditions. The panels are the stage's, which is empty in every
             // block of the cluster.
             unsafe {
@@ -205,7 +205,7 @@ impl<T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer<'_,
         // SAFETY: the type's conditions. A stage is read between its being full and its release.
         unsafe {
             loop {
-                let [tile_a, tile_b] = self.ring.operands::<T, L>();
+                let [tile_a, tile_b] = self.ring.operands::<T, L>(shape);
                 let (a, b) = (tile_a.start() + self.warp / 4 * PANEL_BYTES, tile_b.start());
                 self.ring.wait_until_full();
                 let is_mn_major =

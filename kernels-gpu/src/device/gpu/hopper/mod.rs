@@ -3,6 +3,7 @@
 pub mod cluster;
 pub mod dependent_launch;
 pub mod mbarrier;
+pub mod registers;
 pub mod tma;
 pub mod wgmma;
 

@@ -3,8 +3,8 @@
 use super::block::Block;
 use super::queries::Queries;
 use crate::abi::{AttentionArgs, PortableArgs};
-use crate::device::warp;
-use crate::entry::attention::scores::{QUAD, Softmaxes, each_row, scale_rows};
+use crate::entry::attention::scores::{Softmaxes, scale_rows};
+use crate::entry::attention::terms::store_logs;
 use crate::rules::Stored;
 use crate::rules::attention::exponent_scale;
 
@@ -52,14 +52,6 @@ pub unsafe fn forward<
         let [factors, logs] = softmaxes.finish();
         scale_rows(&mut y, factors);
         block.write(y, 0, queries.all_in(&args.y), queries.top);
-        if let Some(log_sum_exp) = args.log_sum_exp {
-            let of_head = log_sum_exp.at(shape.first_row(queries.head, shape.queries));
-            each_row::<M>(|row, [m, half]| {
-                let query = queries.warp_top + row;
-                if query < shape.queries && warp::lane_id().is_multiple_of(QUAD) {
-                    of_head.write(query, logs[m][half]);
-                }
-            });
-        }
+        store_logs(args, logs, queries.head, queries.warp_top);
     }
 }

@@ -40,7 +40,7 @@ impl<'a, T: Stored, const W: usize, const M: usize, const N: usize, const KEPT: 
         args: &'a AttentionArgs,
         order: &TileOrder,
     ) -> Self {
-        let TilePlace { head, key_head, rank } = order.place(afresh(thread::block_idx_x()));
+        let TilePlace { head, key_head, rank, .. } = order.place(afresh(thread::block_idx_x()));
         let top = (order.tiles - 1 - rank) * Self::ROWS;
         Self {
             args,

@@ -3,13 +3,11 @@
 use super::block::Block;
 use super::queries::Queries;
 use crate::abi::{AttentionGradArgs, PortableArgs};
-use crate::collective::matrix::tile::Tile;
-use crate::collective::matrix::vector::Vector;
-use crate::collective::reduce;
-use crate::device::{thread, warp};
-use crate::entry::attention::scores::{PerRow, QUAD, each_row, scale_rows};
-use crate::rules::attention::{QueryTerms, exponent_scale};
-use crate::rules::{Real, Stored};
+use crate::device::thread;
+use crate::entry::attention::scores::scale_rows;
+use crate::entry::attention::terms::make_terms;
+use crate::rules::Stored;
+use crate::rules::attention::exponent_scale;
 
 pub unsafe fn query_grad<
     T: Stored<Real = f32>,
@@ -67,48 +65,4 @@ pub unsafe fn query_grad<
         scale_rows(&mut dq, [[forward.shape.scale; 2]; M]);
         block.write(dq, 0, queries.all_in(&args.dq), queries.top);
     }
-}
-
-/// The terms of this lane's queries, which it also stores for the next kernel. The warp's rows start
-/// at `top` of the tiles, and at `first_query` of the head.
-///
-/// # Safety
-/// The contract. Every lane makes this call, the tiles are filled, and the warp alone has its queries.
-#[inline(always)]
-unsafe fn make_terms<T: Stored<Real = f32>, const M: usize>(
-    args: &AttentionGradArgs,
-    [y, dy]: [Tile<T>; 2],
-    head: [u32; 2],
-    [top, first_query]: [u32; 2],
-) -> PerRow<QueryTerms, M> {
-    let (shape, len) = (&args.forward.shape, Vector::<T>::LEN);
-    let stored = args.terms.at(shape.first_row(head, AttentionGradArgs::term_rows(shape.queries)));
-    let mut terms = [[QueryTerms::UNSEEING; 2]; M];
-    // SAFETY: the caller's conditions. A logarithm is read only for a valid query, and the scratch
-    // has room for whole tiles.
-    each_row::<M>(
-        #[inline(always)]
-        |row, [m, half]| unsafe {
-            let (query, mut projection) = (first_query + row, 0.0);
-            for round in 0..y.columns / (QUAD * len) {
-                let at = [top + row, (round * QUAD + warp::lane_id() % QUAD) * len];
-                let y = Vector::<T>::load_shared(y.at(at)).values();
-                let dy = Vector::<T>::load_shared(dy.at(at)).values();
-                for i in 0..len as usize {
-                    projection = Real::mul_add(y[i], dy[i], projection);
-                }
-            }
-            let projection = reduce::lanes(projection, QUAD, |a, b| a + b);
-            if let Some(logs) =
-                args.forward.log_sum_exp.filter(|_| query < shape.mask(head[0]).queries)
-            {
-                let log_sum_exp = logs.at(shape.first_row(head, shape.queries)).read(query);
-                terms[m][half] = QueryTerms::new(log_sum_exp, projection);
-            }
-            if warp::lane_id().is_multiple_of(QUAD) {
-                stored.write(query, [terms[m][half].offset, terms[m][half].projection]);
-            }
-        },
-    );
-    terms
 }

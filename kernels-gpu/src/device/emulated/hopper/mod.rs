@@ -1,22 +1,23 @@
 //! Hopper's own instructions on the CPU. Loads end at once, and stores and `wgmma`s only when they
 //! are waited for.
 
+pub mod wgmma;
+
 use super::pending::Pending;
-use crate::abi::{Format, Matrix, TensorMap};
+use crate::abi::{Batch, Matrix, TensorMap};
 
 std::thread_local! {
     /// Each store's offset, map and corner.
-    pub(super) static STORES: Pending<(u32, u64, [u32; 3])> = const { Pending::new() };
-    /// Each `wgmma`'s format, and its operands' offsets and whether they are MN-major.
-    pub(super) static WGMMAS: Pending<(Format, [u32; 2], [bool; 2])> = const { Pending::new() };
+    pub(super) static STORES: Pending<(u32, u64, [u32; 4])> = const { Pending::new() };
 }
 
 /// What the emulator keeps in a [`TensorMap`].
-pub fn tensor_map(matrix: Matrix, batch: u32, box_rows: u32) -> TensorMap {
+pub fn tensor_map(matrix: Matrix, batch: Batch, box_rows: u32) -> TensorMap {
     let Matrix { address, pitch, batch_stride, rows, columns } = matrix;
-    let fields =
-        [address, pitch, batch_stride, batch.into(), rows.into(), columns.into(), box_rows.into()];
-    TensorMap(core::array::from_fn(|i| fields.get(i).copied().unwrap_or(0)))
+    let (outer, outer_stride) = batch.outer.unwrap_or((1, 0));
+    let extents = [outer, batch.matrices, rows, columns, box_rows].map(u64::from);
+    let mut fields = [address, pitch, batch_stride, outer_stride].into_iter().chain(extents);
+    TensorMap(core::array::from_fn(|_| fields.next().unwrap_or(0)))
 }
 
 /// The hardware's 128-byte swizzle: bits 7 to 9 of an offset flip bits 4 to 6.
@@ -32,6 +33,12 @@ pub mod dependent_launch {
     pub fn wait_for_earlier() {}
 
     pub fn let_next_start() {}
+}
+
+pub mod registers {
+    pub unsafe fn shrink_to<const COUNT: u32>() {}
+
+    pub unsafe fn grow_to<const COUNT: u32>() {}
 }
 
 pub mod mbarrier {
@@ -100,24 +107,27 @@ pub mod tma {
     unsafe fn each_vector(
         offset: u32,
         map: u64,
-        [matrix, top, left]: [u32; 3],
+        [outer, matrix, top, left]: [u32; 4],
         copy: impl Fn(*mut u8, *mut u8, usize),
     ) -> u32 {
         // SAFETY: the module's condition.
-        let TensorMap([first, pitch, batch_stride, batch, rows, columns, box_rows, ..]) =
+        let TensorMap([first, pitch, batch_stride, outer_stride, extents @ ..]) =
             unsafe { (map as *const TensorMap).read() };
-        let address = first + u64::from(matrix) * batch_stride;
-        let rows = if u64::from(matrix) < batch { rows } else { 0 };
+        let [batches, batch, rows, columns, box_rows, ..] = extents;
+        let address = first + u64::from(outer) * outer_stride + u64::from(matrix) * batch_stride;
+        let rows = if u64::from(outer) < batches && u64::from(matrix) < batch { rows } else { 0 };
         if !offset.is_multiple_of(1024) {
             scheduler::fail(Fault::SharedAccess { offset });
         }
-        if !(address | pitch | batch_stride).is_multiple_of(16) {
+        if !(address | pitch | batch_stride | outer_stride).is_multiple_of(16) {
             scheduler::fail(Fault::Misaligned { address: address + pitch, bytes: 16 });
         }
         for vector in 0..8 * box_rows as u32 {
-            let (row, column) = (u64::from(top + vector / 8), u64::from(left + vector % 8 * 8));
+            // A negative row wraps around to one that no matrix has.
+            let row = u64::from(top.wrapping_add(vector / 8));
+            let column = u64::from(left + vector % 8 * 8);
             let inside = if row < rows { columns.saturating_sub(column).min(8) } else { 0 };
-            let global = (address + row * pitch + 2 * column) as *mut u8;
+            let global = (address + row.min(rows) * pitch + 2 * column) as *mut u8;
             scheduler::with_shared(swizzled(offset + 16 * vector), |words: &mut [u32; 4]| {
                 copy(words.as_mut_ptr().cast(), global, 2 * inside as usize);
             });
@@ -125,12 +135,24 @@ pub mod tma {
         128 * box_rows as u32
     }
 
+    /// With an outer index of 0, if it has none.
+    fn of_rank_4(corner: &[u32]) -> [u32; 4] {
+        let mut whole = [0; 4];
+        whole[4 - corner.len()..].copy_from_slice(corner);
+        whole
+    }
+
     pub unsafe fn prefetch_map(_: u64) {}
 
-    pub unsafe fn load(offset: u32, map: u64, corner: [u32; 3], barrier: Mbarrier) {
+    pub unsafe fn load<const RANK: usize>(
+        offset: u32,
+        map: u64,
+        corner: [u32; RANK],
+        barrier: Mbarrier,
+    ) {
         // SAFETY: the module's condition, and a vector has 16 bytes.
         let bytes = unsafe {
-            each_vector(offset, map, corner, |vector, global, bytes| {
+            each_vector(offset, map, of_rank_4(&corner), |vector, global, bytes| {
                 vector.write_bytes(0, 16);
                 vector.copy_from_nonoverlapping(global, bytes);
             })
@@ -140,9 +162,9 @@ pub mod tma {
 
     pub fn fence() {}
 
-    pub unsafe fn store(offset: u32, map: u64, corner: [u32; 3]) {
+    pub unsafe fn store<const RANK: usize>(offset: u32, map: u64, corner: [u32; RANK]) {
         STORES.with(|stores| {
-            stores.start((offset, map, corner));
+            stores.start((offset, map, of_rank_4(&corner)));
             stores.commit();
         });
     }
@@ -179,57 +201,5 @@ pub mod cluster {
     ) {
         // SAFETY: the conditions of `tma`.
         unsafe { tma::load(offset, map, corner, barrier) }
-    }
-}
-
-pub mod wgmma {
-    use core::array::from_fn;
-
-    use super::{Pending, WGMMAS, swizzled};
-    use crate::abi::{Format, Layout};
-    use crate::device::emulated::{matrix, scheduler};
-    use crate::device::{PANEL_BYTES, WARP_SIZE};
-
-    /// The 16 values of `k` in one row of the operand at `offset`.
-    fn row_of(format: Format, offset: u32, mn_major: bool, row: u32) -> [f32; 16] {
-        scheduler::with_all_shared(|words| {
-            let pair_at = |byte: u32| matrix::decode(format, words[swizzled(byte) as usize / 4]);
-            if mn_major {
-                let top = offset + row / 64 * PANEL_BYTES + row % 64 * 2;
-                return from_fn(|k| pair_at(top + 128 * k as u32)[row as usize % 2]);
-            }
-            let pairs: [_; 8] = from_fn(|pair| pair_at(offset + 128 * row + 4 * pair as u32));
-            from_fn(|k| pairs[k / 2][k % 2])
-        })
-    }
-
-    fn add_product(c: &mut [[f32; 4]], (format, [a, b], mn_major): (Format, [u32; 2], [bool; 2])) {
-        let thread = scheduler::position().thread;
-        let (warp, lane) = (thread / WARP_SIZE % 4, thread % WARP_SIZE);
-        let a = [0, 8].map(|down| row_of(format, a, mn_major[0], 16 * warp + lane / 4 + down));
-        for (n, c) in (0..).zip(c) {
-            let b = [0, 1].map(|next| row_of(format, b, mn_major[1], 8 * n + lane % 4 * 2 + next));
-            for i in 0..4 {
-                c[i] = (0..16).fold(c[i], |sum, k| sum + a[i / 2][k] * b[i % 2][k]);
-            }
-        }
-    }
-
-    pub unsafe fn fence() {}
-
-    pub unsafe fn multiply<L: Layout, const N: usize>(
-        format: Format,
-        operands: [u32; 2],
-        _: &mut [[f32; 4]; N],
-    ) {
-        WGMMAS.with(|products| products.start((format, operands, L::MN_MAJOR)));
-    }
-
-    pub unsafe fn commit() {
-        WGMMAS.with(Pending::commit);
-    }
-
-    pub unsafe fn wait<const PENDING: u32>(c: &mut [[f32; 4]]) {
-        WGMMAS.with(|products| products.finish(PENDING, |product| add_product(c, product)));
     }
 }
