@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Compares the `finetune` example with transformers: its losses, and the time of a step.
 
-`curves` trains both on the same batches, and fails unless they agree. `speed` times a whole step of
-ours, of stock candle and of PyTorch. The rows that it writes are for `compare --report`.
+`curves` trains both on the same batches, and fails unless they agree. `muon` trains the example on
+them with Muon. `speed` times a whole step of ours, of stock candle and of PyTorch. The rows that it
+writes are for `compare --report`.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from peer_parts.timing import kernels_alone, timed
 
 Row = dict[str, Any]
 
-PARTS = ("curves", "speed")
+PARTS = ("curves", "muon", "speed")
 
 # The example's defaults, and its choice of windows.
 PEAK_RATE, FINAL_RATE, WARMUP, WEIGHT_DECAY, CLIP = 1e-4, 0.1, 10, 0.1, 1.0
@@ -151,12 +152,32 @@ def agrees(what: str, ours: float, theirs: float, tolerance: float) -> bool:
     return abs(gap) <= tolerance
 
 
+def finetune(arguments: argparse.Namespace, folder: Path, optimizer: str) -> list[str]:
+    """The command for a run that writes to `folder / optimizer`."""
+    options = [f"--{name}={getattr(arguments, name)}" for name in ("text", "steps", "batch")]
+    options += [f"--out={folder / optimizer}", f"--optimizer={optimizer}", "--sample=12"]
+    return example(arguments, "finetune", folder, *options, f"--evaluate-every={arguments.steps}")
+
+
+def logged_losses(out: Path) -> list[list[float]]:
+    """Each step's loss, and the held-out losses."""
+    log = [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
+    return [[x[key] for x in log if key in x] for key in ("loss", "held_out_loss")]
+
+
+def curve_row(peer: str, losses: list[float], held_out: list[float]) -> Row:
+    return {"op": "training-loss", "peer": peer, "losses": losses, "held_out_losses": held_out}
+
+
+def muon_curve(arguments: argparse.Namespace, folder: Path) -> Row:
+    subprocess.run(finetune(arguments, folder, "muon"), check=True)
+    return curve_row("fusedstep-muon", *logged_losses(folder / "muon"))
+
+
 def curves(arguments: argparse.Namespace, folder: Path, device: str) -> tuple[list[Row], bool]:
     """Nothing is timed, so the two sides run at once."""
-    steps, out = arguments.steps, folder / "out"
-    options = [f"--{name}={getattr(arguments, name)}" for name in ("text", "steps", "batch")]
-    options += [f"--out={out}", f"--evaluate-every={steps}", "--sample=12"]
-    with subprocess.Popen(example(arguments, "finetune", folder, *options)) as run:
+    steps, out = arguments.steps, folder / "adamw"
+    with subprocess.Popen(finetune(arguments, folder, "adamw")) as run:
         model, text = load(folder).to(device).train(), Text(arguments, folder, device)
         optimizer, held_out, losses = adamw(model), [text.held_out_loss(model)], []
         for step in range(steps):
@@ -167,8 +188,7 @@ def curves(arguments: argparse.Namespace, folder: Path, device: str) -> tuple[li
     if run.returncode != 0:
         raise SystemExit("error: the example failed")
 
-    log = [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
-    ours, our_held_out = ([x[key] for x in log if key in x] for key in ("loss", "held_out_loss"))
+    ours, our_held_out = logged_losses(out)
     theirs = [float(loss) for loss in losses]
     saved = text.held_out_loss(load(out / f"step-{steps}").to(device))
     verdicts = [
@@ -180,10 +200,7 @@ def curves(arguments: argparse.Namespace, folder: Path, device: str) -> tuple[li
     ]
     largest = max(abs(a / b - 1) for a, b in zip(ours, theirs, strict=True))
     print(f"the largest gap at any step is {largest:.3%}")
-    rows = [
-        {"op": "training-loss", "peer": peer, "losses": curve, "held_out_losses": ends}
-        for peer, curve, ends in [("fusedstep", ours, our_held_out), ("torch", theirs, held_out)]
-    ]
+    rows = [curve_row("fusedstep", ours, our_held_out), curve_row("torch", theirs, held_out)]
     return rows, all(verdicts)
 
 
@@ -260,6 +277,8 @@ def main() -> None:
         if "curves" in arguments.parts:
             losses, curves_agree = curves(arguments, folder, device)
             record(losses)
+        if "muon" in arguments.parts:
+            record([muon_curve(arguments, folder)])
         if "speed" in arguments.parts:
             record(speed(arguments, folder, device))
     if not curves_agree:

@@ -60,6 +60,7 @@ fn write_report(results: &Results, out: &Path, charted_work: &str) -> Result<()>
         ("results.svg", chart::svg(&comparisons, charted_work)?),
     ];
     files.extend(training_chart::svg(results)?.map(|svg| ("training.svg", svg)));
+    files.extend(training_chart::muon_svg(results)?.map(|svg| ("muon.svg", svg)));
     for (name, contents) in &files {
         let path = out.join(name);
         fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display()))?;

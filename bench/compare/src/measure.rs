@@ -9,9 +9,9 @@ use clap::Args;
 use clap::builder::PossibleValuesParser;
 
 const OUR_PARTS: &[&str] =
-    &["multi", "host", "weight_norm", "weight_norm_sweep", "mlp", "mlp_more", "layers"];
+    &["multi", "muon", "host", "weight_norm", "weight_norm_sweep", "mlp", "mlp_more", "layers"];
 /// The peers' parts that take seconds, and so run by default.
-const QUICK_PARTS: &[&str] = &["multi", "weight_norm", "mlp", "mlp_more", "layers"];
+const QUICK_PARTS: &[&str] = &["multi", "muon", "weight_norm", "mlp", "mlp_more", "layers"];
 const REQUESTED_PARTS: &[&str] = &["weight_norm_compile", "adam_compile"];
 
 #[derive(Args)]
@@ -28,8 +28,9 @@ pub struct Options {
     /// Without `--parts`, nothing else is measured.
     #[arg(long, num_args = 1..)]
     networks: Vec<String>,
-    /// Only these peers of the layers.
-    #[arg(long, num_args = 1.., value_parser = ["torch", "liger", "compile"])]
+    /// Only these peers of the layers and of Muon.
+    #[arg(long, num_args = 1..)]
+    #[arg(value_parser = ["torch", "liger", "compile", "cudnn", "flash2", "stacked", "gram"])]
     peers: Vec<String>,
     /// Leave out all the peers.
     #[arg(long)]

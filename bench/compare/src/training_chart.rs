@@ -1,4 +1,4 @@
-//! The rows of `finetune.py` as a chart: the speed of a training step, beside the loss curves.
+//! The rows of `finetune.py` as charts: the speed of a training step, and loss curves.
 
 use anyhow::Result;
 use plotters::coord::Shift;
@@ -11,30 +11,51 @@ use crate::table::number;
 
 const SIZE: (u32, u32) = (950, 290);
 const BARS_WIDTH: u32 = 590;
+const MUON_SIZE: (u32, u32) = (520, 290);
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
-/// `None` if no training step was timed.
+/// A legend's label, and the loss at each step.
+type Curve<'a> = (&'a str, Vec<f64>);
+
+/// The steps' speeds beside our loss and PyTorch's. `None` if no training step was timed.
 pub fn svg(results: &Results) -> Result<Option<String>> {
-    let of = |op| results.rows.iter().filter(move |row| row.op == op);
-    let mut bars: Vec<_> = of("training-step").filter_map(Bar::of).collect();
+    let steps = results.rows.iter().filter(|row| row.op == "training-step");
+    let mut bars: Vec<_> = steps.filter_map(Bar::of).collect();
     if bars.is_empty() {
         return Ok(None);
     }
     bars.sort_by(|a, b| b.tokens_per_second.total_cmp(&a.tokens_per_second));
-    let curve = |row: &Row| Some((row.peer.clone(), row.other::<Vec<f64>>("losses")?));
-    let curves: Vec<_> = of("training-loss").filter_map(curve).collect();
-
-    let mut text = String::new();
-    {
-        let page = SVGBackend::with_string(&mut text, SIZE).into_drawing_area();
-        page.fill(&WHITE)?;
+    let curves = ["torch", US].map(|peer| curve(results, peer, name(peer)));
+    let text = draw_page(SIZE, |page| {
         let (left, right) = page.split_horizontally(BARS_WIDTH);
         draw_bars(&left, &bars)?;
-        draw_curves(&right, &curves)?;
+        let [Some(peer), Some(ours)] = curves else { return Ok(()) };
+        draw_curves(&right, [peer, ours])
+    });
+    text.map(Some)
+}
+
+/// Our loss with Muon and with AdamW. `None` unless there are both.
+pub fn muon_svg(results: &Results) -> Result<Option<String>> {
+    let curves = curve(results, US, "AdamW").zip(curve(results, "fusedstep-muon", "Muon"));
+    curves.map(|both| draw_page(MUON_SIZE, |page| draw_curves(page, both.into()))).transpose()
+}
+
+fn curve<'a>(results: &Results, peer: &str, label: &'a str) -> Option<Curve<'a>> {
+    let row = results.rows.iter().find(|row| row.op == "training-loss" && row.peer == peer)?;
+    Some((label, row.other("losses")?))
+}
+
+fn draw_page(size: (u32, u32), draw: impl FnOnce(&Area<'_>) -> Result<()>) -> Result<String> {
+    let mut text = String::new();
+    {
+        let page = SVGBackend::with_string(&mut text, size).into_drawing_area();
+        page.fill(&WHITE)?;
+        draw(&page)?;
         page.present()?;
     }
-    Ok(Some(text))
+    Ok(text)
 }
 
 fn name(peer: &str) -> &str {
@@ -92,9 +113,9 @@ fn draw_bars(area: &Area<'_>, bars: &[Bar<'_>]) -> Result<()> {
     Ok(())
 }
 
-/// Ours is a thin line on top of the peer's thick one, so that both show where they agree.
-fn draw_curves(area: &Area<'_>, curves: &[(String, Vec<f64>)]) -> Result<()> {
-    let Some(steps) = curves.iter().map(|(_, losses)| losses.len()).max() else { return Ok(()) };
+/// The second is a thin line on top of the first's thick one, so that both show where they agree.
+fn draw_curves(area: &Area<'_>, curves: [Curve<'_>; 2]) -> Result<()> {
+    let steps = curves[0].1.len().max(curves[1].1.len());
     let highest = curves.iter().flat_map(|(_, losses)| losses).copied().fold(0.0, f64::max);
     let mut chart = ChartBuilder::on(area)
         .caption("Training loss at each step", font(21, &INK))
@@ -112,13 +133,12 @@ fn draw_curves(area: &Area<'_>, curves: &[(String, Vec<f64>)]) -> Result<()> {
         .y_label_formatter(&|loss| format!("{loss:.0}"))
         .label_style(font(15, &FAINT_INK))
         .draw()?;
-    let (ours, peers): (Vec<_>, Vec<_>) = curves.iter().partition(|(peer, _)| peer == US);
-    for (peer, losses) in peers.into_iter().chain(ours) {
-        let style = if peer == US { OUR_BAR.stroke_width(1) } else { PEER_BAR.stroke_width(5) };
-        let points: Vec<_> = (1..).zip(losses.iter().copied()).collect();
+    let styles = [PEER_BAR.stroke_width(5), OUR_BAR.stroke_width(1)];
+    for ((label, losses), style) in curves.into_iter().zip(styles) {
+        let points: Vec<_> = (1..).zip(losses).collect();
         chart
             .draw_series([PathElement::new(points, style)])?
-            .label(name(peer))
+            .label(label)
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
     }
     let mut legend = chart.configure_series_labels();
@@ -136,12 +156,14 @@ mod tests {
         results.merge(
             r#"[{"op": "training-step", "work": "m", "peer": "candle", "eager": 500000, "batch": 4,
                  "tokens": 4000, "peak_mib": 2048},
-                {"op": "training-loss", "work": "m", "peer": "torch", "losses": [3, 2]}]"#,
+                {"op": "training-loss", "work": "m", "peer": "torch", "losses": [3, 2]},
+                {"op": "training-loss", "work": "m", "peer": "fusedstep", "losses": [3, 2]}]"#,
         )?;
         let text = svg(&results)?.unwrap();
         for label in ["Stock candle", "8k", "batch 4: 500 ms, 2.00 GiB", "PyTorch"] {
             assert!(text.contains(label), "no `{label}` in {text}");
         }
+        assert!(muon_svg(&results)?.is_none());
         Ok(())
     }
 }
