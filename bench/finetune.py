@@ -230,14 +230,14 @@ def time_pytorch(arguments: argparse.Namespace, folder: Path, device: str) -> li
 def time_candle(
     arguments: argparse.Namespace, folder: Path, peer: str, options: Sequence[str] = ()
 ) -> Row:
-    """Halves the batch until it fits."""
+    """Halves stock candle's batch until it fits."""
     batch = arguments.batch
     while True:
         command = example(arguments, "training_step", folder, f"--batch={batch}", *options)
         run = subprocess.run(command, capture_output=True, text=True, check=False)
         if run.returncode == 0:
             return {"peer": peer, "batch": batch, **json.loads(run.stdout)}
-        if "OUT_OF_MEMORY" not in run.stderr or batch == 1:
+        if "OUT_OF_MEMORY" not in run.stderr or batch == 1 or "--stock" not in options:
             raise SystemExit(f"error: training_step failed: {run.stderr}")
         batch //= 2
 

@@ -51,7 +51,11 @@ fn times(comparisons: &[Comparison<'_>]) -> String {
     let mut header = vec!["Operation", "Work", US, "Of copy"];
     header.extend(&peers);
     header.extend(["Speed-up", "Rule", "Result"]);
-    let time = |row: &Row| row.graph.map_or("failed".into(), number);
+    let time = |row: &Row| match row.graph {
+        Some(time) => number(time),
+        None if row.other::<String>("error").is_some() => "failed".into(),
+        None => ABSENT.into(),
+    };
     let lines = comparisons.iter().map(|case| {
         let [percent, speed_up, rule, verdict] = judgement(case);
         let mut cells =

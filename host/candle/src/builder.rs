@@ -5,7 +5,7 @@ use std::sync::PoisonError;
 
 use candle_core::{Device, Var};
 use candle_nn::VarMap;
-use fusedstep::interop::{MUON_AND_ADAMW, split_for_muon};
+use fusedstep::interop::split_for_muon;
 use fusedstep::{Adam, AnyAlgorithm, GroupSettings, Muon};
 
 use crate::bridge::Bridge;
@@ -170,10 +170,10 @@ impl OptimizerBuilder<AnyAlgorithm> {
     ) -> Self {
         let vars = vars.into_iter().map(|(name, var)| (name.into(), var));
         match split_for_muon(vars, |var| Some(var.dims().into()), outer_layers) {
-            Ok([hidden, others]) => self.group(MUON_AND_ADAMW[0], muon.into(), hidden).group(
-                MUON_AND_ADAMW[1],
+            Ok(split) => self.group("muon", muon.into(), split.muon).group(
+                "adamw",
                 adamw.into(),
-                others,
+                split.adamw,
             ),
             Err(error) => Self { refused: Some(error), ..self },
         }

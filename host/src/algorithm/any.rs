@@ -142,8 +142,12 @@ pub(crate) trait Erased: Debug + Send + Sync {
 
     fn to_json(&self) -> serde_json::Result<Box<RawValue>>;
 
-    /// Other settings of the same algorithm.
-    fn parse(&self, json: &RawValue) -> serde_json::Result<Box<dyn Erased>>;
+    /// A checkpoint's settings of the same algorithm, through [`Definition::resuming`].
+    fn parse(
+        &self,
+        json: &RawValue,
+        is_shared: &dyn Fn(&str) -> bool,
+    ) -> serde_json::Result<Box<dyn Erased>>;
 
     /// The updater of `members`, whose groups all have this algorithm.
     fn updater(
@@ -220,8 +224,12 @@ impl<A: Definition> Erased for Typed<A> {
         serde_json::value::to_raw_value(&self.0)
     }
 
-    fn parse(&self, json: &RawValue) -> serde_json::Result<Box<dyn Erased>> {
-        serde_json::from_str::<A>(json.get()).map(A::into_erased)
+    fn parse(
+        &self,
+        json: &RawValue,
+        is_shared: &dyn Fn(&str) -> bool,
+    ) -> serde_json::Result<Box<dyn Erased>> {
+        Ok(self.0.resuming(serde_json::from_str(json.get())?, is_shared).into_erased())
     }
 
     fn updater(

@@ -98,6 +98,12 @@ pub(crate) trait Definition:
         None
     }
 
+    /// What a checkpoint's `saved` settings mean for a group that has these. The parameters that are
+    /// not in both, by `is_shared`, keep what these say about them.
+    fn resuming(&self, saved: Self, _is_shared: &dyn Fn(&str) -> bool) -> Self {
+        saved
+    }
+
     /// The time that a parameter of `len` elements takes, in elements of an element-wise rule.
     /// Sharding shares this out evenly. It may depend only on settings that are fixed.
     fn work(&self, _name: &str, _shape: Shape, len: usize) -> usize {

@@ -32,7 +32,7 @@ pub use self::lamb::Lamb;
 pub(crate) use self::lamb::StoredDirection;
 pub use self::lion::Lion;
 #[cfg(feature = "muon")]
-pub use self::muon::{AdjustLr, MUON_AND_ADAMW, MatrixLayout, Muon, NewtonSchulz, split_for_muon};
+pub use self::muon::{AdjustLr, MatrixLayout, Muon, MuonSplit, NewtonSchulz, split_for_muon};
 pub use self::novograd::NovoGrad;
 pub(crate) use self::passes::{Launch, Member, Members, Pipeline};
 pub use self::sgd::Sgd;

@@ -34,7 +34,7 @@ mod lend;
 mod warn;
 
 #[cfg(feature = "muon")]
-pub use crate::algorithm::{MUON_AND_ADAMW, split_for_muon};
+pub use crate::algorithm::{MuonSplit, split_for_muon};
 #[cfg(doc)]
 use crate::{Device, Stream, TensorRef, View, ViewMut};
 pub use warn::WarnOnce;

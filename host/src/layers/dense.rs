@@ -47,7 +47,7 @@ impl<'a> DenseForward<'a> {
     optional_tensors! {
         /// One element for each output.
         bias: MaybeTensor<'a>,
-        /// Is added to `y`, after that is rounded. So the results are those of two separate operations.
+        /// Is added to `y`, after that is rounded, as a separate addition would be.
         residual: MaybeTensor<'a>,
     }
 }

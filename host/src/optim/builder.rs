@@ -255,15 +255,15 @@ impl<'a> OptimizerBuilder<'a, crate::AnyAlgorithm> {
         params: impl IntoIterator<Item = (impl Into<String>, impl Into<TensorRef<'a>>)>,
         outer_layers: &[&str],
     ) -> Self {
-        use crate::algorithm::{MUON_AND_ADAMW, split_for_muon};
+        use crate::algorithm::split_for_muon;
 
         let params = params.into_iter().map(|(name, param)| (name.into(), param.into()));
         let params = crate::plan::collect_tensors(params);
         match params.and_then(|params| split_for_muon(params, TensorRef::shape, outer_layers)) {
-            Ok([hidden, others]) => self.group(MUON_AND_ADAMW[0], muon.into(), hidden).group(
-                MUON_AND_ADAMW[1],
+            Ok(split) => self.group("muon", muon.into(), split.muon).group(
+                "adamw",
                 adamw.into(),
-                others,
+                split.adamw,
             ),
             Err(error) => Self { refused: Some(error), ..self },
         }

@@ -1,7 +1,7 @@
 //! An optimizer's part in a [distributed](crate::distributed) run.
 
 use super::control::Control;
-use super::model::Model;
+use super::model::{Model, Options};
 use super::object::Optimizer;
 use crate::distributed::Fingerprint;
 use crate::{GroupSettings, Result, Stream, TensorRef};
@@ -54,6 +54,8 @@ pub fn fingerprints(
     let kinds: Vec<_> =
         registry.params.iter().map(|p| (p.group, p.dtype, p.len, p.shape)).collect();
     let knobs = control.knobs();
+    // The size of the scratch changes no result, and may suit each rank's memory.
+    let options = Options { max_scratch_bytes: None, ..*options };
     let settings = (groups, options, knobs.lr_multiplier, knobs.average_decay);
     let scaling = (control.scaling, control.scaler.read(stream)?, knobs.max_norm);
     Ok(vec![

@@ -274,7 +274,7 @@ mod tests {
             let (order, mut seen) =
                 (TileOrder::new(&shape, tiles, group, section), BTreeSet::new());
             for block in 0..batch * shape.heads() * tiles {
-                let TilePlace { head: [sequence, head], key_head, rank } = order.place(block);
+                let TilePlace { head: [sequence, head], key_head, rank, .. } = order.place(block);
                 assert!(sequence < batch && head < shape.heads() && rank < tiles);
                 assert_eq!(key_head, [sequence, head / group]);
                 assert!(seen.insert((sequence, head, rank)), "two blocks share a tile");

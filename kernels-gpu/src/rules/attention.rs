@@ -13,7 +13,7 @@ use core::f32::consts::{LN_2, LOG2_E};
 use core::ops::Range;
 
 use super::Real;
-use crate::device::math::{approximate_exp2, approximate_log2, approximate_reciprocal};
+use crate::device::math::{approximate_exp2, approximate_log2};
 
 /// Which keys each query of one sequence sees: always a run that starts at key 0.
 #[derive(Clone, Copy, Debug)]
@@ -110,8 +110,8 @@ impl RunningSoftmax {
 
     /// What multiplies the weighted values: 0 for a query that saw no key.
     #[inline(always)]
-    pub fn normalizer(self) -> f32 {
-        if self.sum == 0.0 { 0.0 } else { approximate_reciprocal(self.sum) }
+    pub fn normalizer(self, reciprocal: impl Fn(f32) -> f32) -> f32 {
+        if self.sum == 0.0 { 0.0 } else { reciprocal(self.sum) }
     }
 }
 

@@ -90,3 +90,16 @@ fn any_stack_of_blocks_is_near_f64() {
         Ok(())
     });
 }
+
+#[test]
+fn the_default_layout_is_for_parameters_without_their_own() {
+    let (u, transposed) = (Values::new(0).signed(24), MatrixLayout::matrix().transposed());
+    let update = |settings: Muon| update_of(&settings, &[3, 8], &u);
+    let by_default = quick().default_layout(transposed.clone());
+    assert_same_bits("O", &update(by_default.clone()), &update(quick().layout("w", transposed)));
+    assert_same_bits(
+        "O",
+        &update(by_default.layout("w", MatrixLayout::matrix())),
+        &update(quick()),
+    );
+}

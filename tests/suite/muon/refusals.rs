@@ -25,6 +25,9 @@ fn a_parameter_that_holds_no_matrices_is_named_with_the_remedy() {
 
 #[test]
 fn settings_out_of_range_are_refused() {
+    // These are stable in exact arithmetic, but rounding makes them diverge.
+    let unscale = |&[a, b, c]: &[f64; 3]| [a * 1.05, b * 1.05_f64.powi(3), c * 1.05_f64.powi(5)];
+    let without_margin: Vec<_> = Muon::POLAR_EXPRESS.iter().map(unscale).collect();
     let cases = [
         (quick().lr(-1.0), "`lr`"),
         (quick().weight_decay(f64::NAN), "`weight_decay`"),
@@ -34,6 +37,7 @@ fn settings_out_of_range_are_refused() {
         (quick().ns_coefficients([]), "at least one"),
         (quick().ns_coefficients(Muon::POLAR_EXPRESS), "no more than `ns_steps`"),
         (quick().ns_coefficients([[3.4445, 4.775, 2.0315]]), "under 4"),
+        (quick().ns_steps(5).ns_coefficients(without_margin), "safety factor"),
         (quick().ns_steps(0).ns_coefficients([[f64::NAN; 3]]), "`ns_coefficients`"),
     ];
     for (settings, word) in cases {

@@ -73,6 +73,25 @@ fn a_matrix_without_a_gradient_is_left_alone_and_disturbs_no_other() -> Outcome 
     Ok(())
 }
 
+/// With no room to spare, each matrix finds in the scratch what another has left there.
+#[test]
+fn a_matrix_that_sits_out_some_steps_spoils_no_later_one() -> Outcome {
+    let specs: [Spec<'_>; 3] = [("a", &[5, 11], F32), ("b", &[5, 9], F32), ("head", &[1], F32)];
+    let weights = |bytes| {
+        let mut run = Run::split(stream(), quick(), &specs, |b| b.max_scratch_bytes(bytes))?;
+        for step in 0..6 {
+            let mut grads = run.grads(step);
+            grads[0].truncate(if (1..5).contains(&step) { 0 } else { usize::MAX });
+            run.step(&grads)?;
+        }
+        fusedstep::Result::Ok(run.weights())
+    };
+    let (shared, apart) = (weights(0)?, weights(usize::MAX)?);
+    assert!(shared.iter().all(|weight| weight.is_finite()));
+    assert_same_bits("the weights", &shared, &apart);
+    Ok(())
+}
+
 #[test]
 fn the_scratch_is_bounded_and_its_size_changes_no_bit() -> Outcome {
     let specs: [Spec<'_>; 2] = [("w", &[3, 8, 64], F32), ("head", &[1], F32)];
@@ -162,6 +181,30 @@ fn a_run_resumes_bit_for_bit_but_not_into_another_iteration() -> Outcome {
     Ok(())
 }
 
+#[test]
+fn a_load_compares_only_the_layouts_of_parameters_that_both_sides_have() -> Outcome {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("muon.safetensors");
+    let build = |settings: Muon, stack| {
+        let specs: [Spec<'_>; 3] =
+            [("w", &[2, 4], F32), (stack, &[2, 2, 2], F32), ("head", &[1], F32)];
+        Run::split(stream(), settings.layout(stack, MatrixLayout::stack()), &specs, |b| b)
+    };
+    let mut saved = build(quick().portable(true), "old")?;
+    saved.optimizer.save(&saved.stream, &path)?;
+    let resume = |settings| {
+        let mut run = build(settings, "new")?;
+        let options = LoadOptions::new().use_saved_settings().allow_added().allow_dropped();
+        run.optimizer.load_with(&run.stream, &path, &mut run.params, options)?;
+        fusedstep::Result::Ok(run.optimizer.settings("muon")?.get())
+    };
+    assert_eq!(resume(quick().lr(7.0))?, Some(quick().layout("new", MatrixLayout::stack())));
+    let transposed = MatrixLayout::matrix().transposed();
+    assert_refused!(resume(quick().layout("w", transposed.clone())), Checkpoint, "`layouts`");
+    assert_refused!(resume(quick().default_layout(transposed)), Checkpoint, "`default_layout`");
+    Ok(())
+}
+
 /// Each rank's gradient is a multiple of a quarter, so their average is exact.
 #[test]
 fn ranks_orthogonalise_whole_averaged_gradients() -> Outcome {
@@ -176,7 +219,9 @@ fn ranks_orthogonalise_whole_averaged_gradients() -> Outcome {
     for mode in MODES {
         let found = on_ranks(2, |ranks| {
             let rank = fusedstep::distributed::Communicator::rank(&ranks) as u64;
-            let mut run = model(|options| mode.apply(options, ranks)).unwrap();
+            let mut run =
+                model(|options| mode.apply(options.max_scratch_bytes(rank as usize), ranks))
+                    .unwrap();
             run.step(&grads_of(&run, rank)).unwrap();
             run.weights()
         });

@@ -1,6 +1,6 @@
 //! Checkpoints: folders that transformers loads as a model, with two more files for resuming.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -50,7 +50,7 @@ impl Checkpoints {
                 .and_then(|name| name.strip_prefix("step-")?.parse().ok());
             ensure!(
                 step <= Some(first_step),
-                "{} is from another run; pass it to `--resume`, or choose another `--out`",
+                "{} is later than step {first_step}; pass it to `--resume`, or choose another `--out`",
                 entry.path().display()
             );
         }
@@ -65,6 +65,23 @@ impl Checkpoints {
             }
         }
         Ok(Self { out: out.into(), config, companions })
+    }
+
+    /// Opens the log for appending, without the lines that a run from `first_step` on will write again.
+    pub fn open_log(&self, first_step: u64) -> Result<File> {
+        let path = self.out.join("log.jsonl");
+        let log = File::options().append(true).create(true).open(&path)?;
+        let is_earlier = |line: &&str| {
+            let line: Value = serde_json::from_str(line).unwrap_or_default();
+            // A run starts by measuring the held-out loss.
+            let end = if line.get("held_out_loss").is_some() { first_step } else { first_step + 1 };
+            line["step"].as_u64().is_some_and(|step| step < end)
+        };
+        let text = fs::read_to_string(&path)?;
+        log.set_len(
+            text.split_inclusive('\n').take_while(is_earlier).map(str::len).sum::<usize>() as u64,
+        )?;
+        Ok(log)
     }
 
     /// The folder gets its name last, so an interrupted run leaves no partial checkpoint.

@@ -8,7 +8,7 @@ use candle_nn::Activation;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-/// The fields have transformers' names and defaults.
+/// The fields have transformers' names.
 #[derive(Deserialize)]
 pub struct Config {
     model_type: String,

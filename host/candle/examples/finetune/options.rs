@@ -3,6 +3,7 @@
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
+use anyhow::{Result, ensure};
 use candle_core::DType;
 use clap::{Args, Parser, ValueEnum};
 use serde::{Deserialize, Serialize};
@@ -18,14 +19,9 @@ pub struct Options {
     #[arg(long, value_name = "DIR", conflicts_with_all = ["model", "Recipe"])]
     pub resume: Option<PathBuf>,
     /// The folder that receives checkpoints, as `step-N`, and each step's loss, in `log.jsonl`.
-    #[arg(long, value_name = "DIR", default_value = "finetuned")]
-    pub out: PathBuf,
-    /// Steps between checkpoints. There is always one at the end.
-    #[arg(long, value_name = "STEPS")]
-    pub save_every: Option<NonZeroU64>,
-    /// Steps between measurements of the held-out loss.
-    #[arg(long, value_name = "STEPS", default_value = "50")]
-    pub evaluate_every: NonZeroU64,
+    /// By default it is `finetuned`, or the one that holds the checkpoint to resume.
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
     /// The start of the text that is generated at the end.
     #[arg(long, default_value = "The light of the sun")]
     pub prompt: String,
@@ -39,7 +35,7 @@ pub struct Options {
     pub recipe: Recipe,
 }
 
-/// All that decides the trained weights, besides the model. A checkpoint keeps it.
+/// All that decides the run, besides the model. A checkpoint keeps it.
 #[derive(Args, Clone, Deserialize, Serialize)]
 #[command(next_help_heading = "Recipe")]
 pub struct Recipe {
@@ -79,6 +75,26 @@ pub struct Recipe {
     /// The type of the variables and activations.
     #[arg(long, default_value = "bf16")]
     pub dtype: Precision,
+    /// Steps between checkpoints. There is always one at the end.
+    #[arg(long, value_name = "STEPS")]
+    pub save_every: Option<NonZeroU64>,
+    /// Steps between measurements of the held-out loss.
+    #[arg(long, value_name = "STEPS", default_value = "50")]
+    pub evaluate_every: NonZeroU64,
+}
+
+impl Recipe {
+    /// Refuses what the optimizer would, but before the weights are downloaded.
+    pub fn check(&self) -> Result<()> {
+        for (name, value) in [("lr", self.lr), ("weight-decay", self.weight_decay)] {
+            ensure!(value >= 0.0 && value.is_finite(), "`--{name}` is {value}; pass 0 or more");
+        }
+        ensure!(self.clip > 0.0, "`--clip` is {}; pass a positive number, or `inf`", self.clip);
+        if self.warmup >= self.steps.get() {
+            eprintln!("warning: the learning rate never decays; pass a `--warmup` below `--steps`");
+        }
+        Ok(())
+    }
 }
 
 const OPTICKS: &str = "host/candle/examples/transformer/data/opticks.txt";
@@ -95,7 +111,7 @@ pub enum Algorithm {
 pub enum Precision {
     /// With master weights and moments in f32.
     Bf16,
-    /// Much slower on a GPU, where its attention has no fused kernel.
+    /// Its attention has no fused kernel, so it takes far more time and memory.
     F32,
 }
 

@@ -135,7 +135,12 @@ fn a_resumed_run_equals_the_unbroken_one() -> Result<()> {
     let file = |out: &str| fs::read(fixture.path(out).join("step-6/model.safetensors"));
     assert!(file("whole")? == file("resumed")?);
 
-    assert_says(fixture.run("--resume=~/whole/step-3 --out=~/whole"), "step-6 is from another run");
+    assert_says(fixture.run("--resume=~/whole/step-3"), "step-6 is later than step 3");
+    let losses = fixture.logged("whole", "loss")?;
+    fs::remove_dir_all(fixture.path("whole/step-6"))?;
+    fixture.run("--resume=~/whole/step-3")?;
+    assert!(file("whole")? == file("resumed")? && fixture.logged("whole", "loss")? == losses);
+
     assert_says(fixture.run("--resume=~/whole/step-3 --lr=1"), "cannot be used with");
     assert_says(fixture.run("--resume=~/model"), "has no progress.json");
     fixture.write("text", &"red blue ".repeat(160))?;
@@ -151,6 +156,17 @@ fn muon_learns_and_resumes_too() -> Result<()> {
     let losses = fixture.logged("whole", "loss")?;
     assert!(losses[3] < 0.8 * losses[0], "{losses:?}");
     assert_eq!(losses[2..], fixture.logged("resumed", "loss")?);
+    Ok(())
+}
+
+#[test]
+fn the_kernels_train_like_candles_operations() -> Result<()> {
+    let fixture = Fixture::new(json!({"num_hidden_layers": 1}))?;
+    let train = |out| fixture.train(&format!("--out=~/{out} --steps=3 --batch=1 --lr=0.02 --cpu"));
+    train("composed")?;
+    fusedstep_candle::layers::with_emulator(|| train("fused"))?;
+    let (one, two) = (fixture.logged("composed", "loss")?, fixture.logged("fused", "loss")?);
+    assert!(one.iter().zip(&two).all(|(a, b)| (a / b - 1.0).abs() < 0.01), "{one:?} {two:?}");
     Ok(())
 }
 
@@ -219,6 +235,7 @@ fn what_is_not_supported_is_refused_by_name() -> Result<()> {
 #[test]
 fn a_missing_file_or_a_short_text_is_named() -> Result<()> {
     let fixture = Fixture::new(json!({}))?;
+    assert_says(fixture.train("--lr=-1"), "`--lr` is -1");
     assert_says(fixture.run("--model=~/absent"), "neither a folder nor a name");
     assert_says(fixture.run("--model=~/model --context=8 --text=~/absent"), "cannot read");
     fixture.write("text", &"red ".repeat(17))?;

@@ -35,6 +35,7 @@ pub fn run(options: Options) -> Result<()> {
         options.resume.as_ref().map(|_| source.json(checkpoint::PROGRESS)).transpose()?;
     let mut recipe = resumed.as_ref().map_or(&options.recipe, |run| &run.recipe).clone();
     recipe.text = path::absolute(&recipe.text)?;
+    recipe.check()?;
     let (context, steps) = (recipe.context.get(), recipe.steps.get());
 
     // All that can be refused cheaply comes before the weights, which may be a long download.
@@ -51,7 +52,10 @@ pub fn run(options: Options) -> Result<()> {
         "{} has changed since the checkpoint; pass the checkpoint as `--model` to start a new run",
         progress.recipe.text.display()
     );
-    let mut checkpoints = Checkpoints::new(&options.out, progress.step, &source, config_json)?;
+    warn_of_kept_scores(&config, &progress.recipe, &device);
+    let beside_resumed = options.resume.as_ref().map(|folder| folder.join(".."));
+    let out = options.out.or(beside_resumed).unwrap_or("finetuned".into());
+    let mut checkpoints = Checkpoints::new(&out, progress.step, &source, config_json)?;
 
     let weights = Weights::load(&source, &config, progress.recipe.dtype.into(), &device)?;
     let model = Llama::new(&config, context, weights.trainable())?;
@@ -67,7 +71,7 @@ pub fn run(options: Options) -> Result<()> {
     );
 
     let held_out = text.held_out_batches(progress.recipe.batch.get())?;
-    let mut log = File::options().append(true).create(true).open(options.out.join("log.jsonl"))?;
+    let mut log = checkpoints.open_log(progress.step)?;
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}, {eta} left")?;
     let bar = ProgressBar::new(steps).with_style(style).with_position(progress.step);
     let evaluate = |step: u64, log: &mut File| {
@@ -92,13 +96,12 @@ pub fn run(options: Options) -> Result<()> {
         }
         let is_due =
             |every: Option<NonZeroU64>| step == steps || every.is_some_and(|n| step % n == 0);
-        if is_due(Some(options.evaluate_every)) {
+        if is_due(Some(progress.recipe.evaluate_every)) {
             evaluate(step, &mut log)?;
         }
-        if is_due(options.save_every) {
+        if is_due(progress.recipe.save_every) {
             let saved = checkpoints.save(&progress, &weights, &mut optimizer);
-            let folder =
-                saved.with_context(|| format!("cannot save in {}", options.out.display()))?;
+            let folder = saved.with_context(|| format!("cannot save in {}", out.display()))?;
             bar.suspend(|| println!("saved {}", folder.display()));
         }
     }
@@ -106,6 +109,22 @@ pub fn run(options: Options) -> Result<()> {
     let sample = generate(&evaluator, prompt, options.sample, context, &device)?;
     println!("\n{}", tokenizer.decode(&sample)?);
     Ok(())
+}
+
+/// Without its kernel, attention keeps about four `f32` tensors of scores in each layer.
+fn warn_of_kept_scores(config: &Config, recipe: &Recipe, device: &Device) {
+    let has_kernel = device.is_cuda()
+        && DType::from(recipe.dtype) != DType::F32
+        && fusedstep::layers::Attention::HEAD_WIDTHS.contains(&config.head_width());
+    let (batch, context) = (recipe.batch.get(), recipe.context.get());
+    let scores = [config.num_hidden_layers, config.num_attention_heads, batch, context, context];
+    let gibibytes = 16.0 * scores.map(|n| n as f64).iter().product::<f64>() / f64::from(1 << 30);
+    if !has_kernel && gibibytes > 4.0 {
+        eprintln!(
+            "warning: attention will keep about {gibibytes:.0} GiB of scores; lower `--batch` or \
+             `--context`, or use bf16, the `cuda` feature and heads of 32, 64 or 128"
+        );
+    }
 }
 
 /// Takes step number `step`, counted from 0, and returns the mean loss of its batches.

@@ -81,7 +81,10 @@ impl Bridge {
     /// A new tensor for a kernel to fill completely. On a GPU it costs no pass over the memory.
     pub fn output(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
         if self.device.is_cpu() {
-            return Ok(Tensor::zeros(shape, dtype, &self.device)?);
+            // NaN, so that tests on the emulator see an element that no kernel wrote.
+            let shape = shape.into();
+            let bytes = vec![0xFF; shape.elem_count() * dtype.size_in_bytes()];
+            return Ok(Tensor::from_raw_buffer(&bytes, dtype, shape.dims(), &self.device)?);
         }
         // SAFETY: a GPU's memory always holds some bits, and any bits are a valid element.
         Ok(unsafe { Tensor::empty(shape, dtype, &self.device) }?)

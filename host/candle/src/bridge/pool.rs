@@ -1,7 +1,7 @@
 //! The driver's memory pool, from which candle allocates on an NVIDIA GPU.
 //!
 //! The pool belongs to the GPU, so the whole process shares it. Each function waits for the device's
-//! stream, and does nothing on another kind of device.
+//! stream, and does nothing on a device that has no pool.
 //!
 //! ```
 //! use candle_core::Device;
@@ -43,6 +43,15 @@ pub fn reset_peak(device: &Device) -> Result<()> {
     attribute(device, Attribute::PeakInUse, Some(0)).map(drop)
 }
 
+/// Whether `device` is an NVIDIA GPU with no pool, as some virtual ones are.
+pub(crate) fn is_lacking(device: &Device) -> bool {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(gpu) => !gpu.cuda_stream().context().has_async_alloc(),
+        _ => false,
+    }
+}
+
 /// Waits for the device, sets the attribute if there is a new value, and reads it.
 #[cfg(feature = "cuda")]
 fn attribute(device: &Device, attribute: Attribute, new: Option<u64>) -> Result<Option<u64>> {
@@ -50,7 +59,7 @@ fn attribute(device: &Device, attribute: Attribute, new: Option<u64>) -> Result<
     use candle_core::cuda::cudarc::driver::result::{self, mem_pool};
     use candle_core::cuda::cudarc::driver::sys::CUmemPool_attribute as Raw;
 
-    let Device::Cuda(gpu) = device else { return Ok(None) };
+    let (Device::Cuda(gpu), false) = (device, is_lacking(device)) else { return Ok(None) };
     let stream = gpu.cuda_stream();
     stream.synchronize().w()?;
     let attribute = match attribute {

@@ -5,9 +5,9 @@ use std::iter::zip;
 use candle_core::{DType, Device, Module, Result, Tensor};
 use fusedstep::layers::{self, AttentionBackward, AttentionForward, AttentionTensor, Strides};
 
-use super::arguments::{Arguments, require_positive};
+use super::arguments::{Arguments, require, require_positive};
 use super::autograd::{attach, is_tracked};
-use super::ids::Ids;
+use super::ids::integers;
 use super::kernels::{bridge_to, lend, output_if, scratch};
 use super::softmax::Softmax;
 use crate::bridge::Bridge;
@@ -82,6 +82,7 @@ impl Attention {
 
     /// For a padded batch: an integer for each sequence, which says how many of its positions are
     /// valid. The others may hold anything, even NaN, and their results and gradients are zeros.
+    /// A length below 0 counts as 0, and one past the end as the whole sequence.
     #[must_use]
     pub fn lengths(self, lengths: &Tensor) -> Self {
         Self { lengths: Some(lengths.clone()), ..self }
@@ -151,14 +152,19 @@ impl Attention {
         let Extents { batch, queries, keys, width, .. } = extents;
         let scale = self.scale.unwrap_or((width as f64).sqrt().recip());
         require_positive("scale", scale)?;
-        let check = |name, lengths: &Option<Tensor>, most: usize| {
-            let ids = |lengths| Ids::new(arguments, (name, lengths), &[batch], (most + 1, None));
-            lengths.as_ref().map(|lengths| ids(lengths).map(|ids| ids.tensor)).transpose()
+        let is_clear = keys == queries || self.lengths.is_none() || self.key_lengths.is_some();
+        let expected = "the number of queries, or give `key_lengths` with `lengths`";
+        require("keys", keys, is_clear, expected)?;
+        let check = |name, lengths: &Option<Tensor>| {
+            lengths
+                .as_ref()
+                .map(|lengths| integers(arguments, (name, lengths), &[batch]))
+                .transpose()
         };
         Ok(Self {
             scale: Some(scale),
-            lengths: check("lengths", &self.lengths, queries.max(keys))?,
-            key_lengths: check("key_lengths", &self.key_lengths, keys)?,
+            lengths: check("lengths", &self.lengths)?,
+            key_lengths: check("key_lengths", &self.key_lengths)?,
             ..*self
         })
     }

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use super::backward::collect;
 use crate::Result;
-use crate::bridge::Bridge;
+use crate::bridge::{Bridge, pool};
 
 /// One for each input, and present for each that is [tracked](is_tracked).
 pub type Gradients = Vec<Option<Tensor>>;
@@ -112,9 +112,9 @@ fn chain(inputs: &[Tensor], output: Tensor, backward: Backward) -> Result<Tensor
 }
 
 /// Stands between two operations of one layer, and for its own gradient. candle launches nothing for
-/// an empty tensor.
+/// an empty tensor, but only a memory pool can allocate one.
 fn link(device: &Device) -> Result<Tensor> {
-    Ok(Tensor::zeros(0, DType::F32, device)?)
+    Ok(Tensor::zeros(usize::from(pool::is_lacking(device)), DType::F32, device)?)
 }
 
 /// Hands a value to a later operation of the same backward pass. Each thread has its own slot,

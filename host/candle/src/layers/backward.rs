@@ -18,7 +18,7 @@ struct Collector {
     gradients: GradStore,
 }
 
-/// Like `loss.backward()`, with the same results, but faster.
+/// Like `loss.backward()`, but faster. A variable's gradients may be added in another order.
 ///
 /// candle adds each gradient to a new tensor of zeros, which is two launches and four passes over it.
 /// Here the fused layers put their variables' gradients straight into the result.

@@ -5,6 +5,8 @@ use candle_core::{DType, Tensor};
 use super::arguments::Arguments;
 use crate::{Error, Result};
 
+const TYPES: &[DType] = &[DType::U32, DType::I64, DType::I32, DType::U8];
+
 /// Checked ids.
 pub struct Ids {
     /// Contiguous, with four bytes to an id, which the kernels read as `i32`.
@@ -22,8 +24,7 @@ impl Ids {
         shape: &[usize],
         (limit, ignored): (usize, Option<i32>),
     ) -> Result<Self> {
-        let ids =
-            arguments.shaped(name, ids, shape, &[DType::U32, DType::I64, DType::I32, DType::U8])?;
+        let ids = arguments.shaped(name, ids, shape, TYPES)?;
         let tensor = in_four_bytes(&ids)?;
         if ids.device().is_cuda() {
             return Ok(Self { tensor, values: Vec::new() });
@@ -40,6 +41,15 @@ impl Ids {
         });
         Ok(Self { tensor, values: values.collect::<Result<_>>()? })
     }
+}
+
+/// Like [`Ids::tensor`], for integers that may have any value.
+pub fn integers(
+    arguments: &Arguments,
+    (name, tensor): (&str, &Tensor),
+    shape: &[usize],
+) -> Result<Tensor> {
+    in_four_bytes(&arguments.shaped(name, tensor, shape, TYPES)?)
 }
 
 /// A `u32` from 2³¹ on is negative, as it is to the kernels.

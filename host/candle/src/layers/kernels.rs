@@ -38,7 +38,7 @@ pub fn output_if(wanted: bool, bridge: &Bridge, like: &Tensor) -> Result<Option<
 }
 
 pub fn scratch(bridge: &Bridge, bytes: usize) -> Result<Tensor> {
-    // The driver refuses an allocation of nothing.
+    // Without a memory pool, the driver refuses an allocation of nothing.
     bridge.output(bytes.max(1), DType::U8)
 }
 

@@ -17,7 +17,7 @@ use crate::bridge::Bridge;
 ///
 /// If every branch has kernels, the whole stack is one operation. Each residual is then added by the
 /// branch's last GEMM, and its gradient by the norm's kernel, so neither costs a pass of its own.
-/// Branches before the first variable keep nothing for a backward pass.
+/// Frozen blocks at the start of the stack save no activations, if its input is frozen too.
 ///
 /// ```
 /// use candle_core::{DType, Device, Module, Tensor};

@@ -17,6 +17,8 @@ const NAMES: [&str; 4] = ["q_proj", "k_proj", "v_proj", "o_proj"];
 /// rotary embedding of the queries and keys, [`Attention`] and the output projection. It is one
 /// operation wherever attention and the rotary embedding have kernels.
 ///
+/// Finite padding at the end of a sequence needs no mask, since no earlier position sees it.
+///
 /// ```
 /// use candle_core::{DType, Device, Module, Tensor};
 /// use candle_nn::{VarBuilder, VarMap};
@@ -57,10 +59,16 @@ impl SelfAttention {
         Self { rotary: Some(rotary.heads_first(false)), ..self }
     }
 
-    /// Replaces the mask, the scale and the lengths. The module chooses the order of the axes.
+    /// Turn this off to let every query see every key, padding included.
     #[must_use]
-    pub fn attention(self, attention: Attention) -> Self {
-        Self { attention: attention.heads_first(false), ..self }
+    pub fn causal(self, causal: bool) -> Self {
+        Self { attention: self.attention.causal(causal), ..self }
+    }
+
+    /// A positive number that multiplies the scores. By default it is `1/√head_width`.
+    #[must_use]
+    pub fn scale(self, scale: f64) -> Self {
+        Self { attention: self.attention.scale(scale), ..self }
     }
 
     fn extents(&self, arguments: &Arguments, x: &Tensor) -> crate::Result<Extents> {

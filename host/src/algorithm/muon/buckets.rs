@@ -14,7 +14,8 @@ use crate::algorithm::passes::Members;
 use crate::gemm::{Cursor, SymmetricKernels};
 use crate::{Device, Error, Result};
 
-/// Launches count their blocks with 32 bits. A span has at least 32 bytes of scratch, and a job more.
+/// Launches count their blocks with 32 bits. Each block takes at least 32 bytes of the scratch, so a
+/// bucket of this size has fewer than 2³¹.
 const MAX_BUCKET_BYTES: u64 = 1 << 34;
 
 /// One matrix.

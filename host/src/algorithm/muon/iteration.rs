@@ -189,7 +189,8 @@ impl Iteration {
     ) -> Result<()> {
         for (index, batch) in self.batches.iter().enumerate() {
             let (symmetry, gemm) = describe(batch);
-            // Every second one starts on the multiprocessors that the one before has left idle.
+            // By programmatic dependent launch, every second GEMM starts on the multiprocessors that
+            // the last wave of the one before leaves idle.
             let gemm = Gemm { batch: batch.count, is_independent: index % 2 == 1, ..gemm };
             // SAFETY: the caller's and the type's conditions.
             unsafe { gemm.launch_as(stream, symmetry, &self.kernels) }?;

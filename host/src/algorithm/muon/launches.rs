@@ -23,7 +23,7 @@ pub struct Launches {
     buckets: Vec<(Iteration, Vec<Runs>)>,
     /// Every matrix, in the order of the buckets and their batches.
     placements: Array<Placement>,
-    /// Likewise their staging scales, and then their factors.
+    /// In the same order, each matrix's staging scale, and after all of those its normalising factor.
     scales: Array<f32>,
     /// Every bucket uses it in turn.
     scratch: Array<u8>,
@@ -74,7 +74,8 @@ impl Passes<MuonStep> for Launches {
                         placements: placements.at(first),
                         runs,
                         x: batch.x[which],
-                        // It is free until the first segment ends, and has 16 bytes or more a span.
+                        // The second `X` is unused until the first segment ends, and has at least
+                        // 16 bytes for each span.
                         squares: batch.x[1],
                         guesses: guesses.at(first),
                         factors: factors.at(first),

@@ -34,7 +34,7 @@ enum Kind {
 }
 
 impl MatrixLayout {
-    /// `[outputs, inputs]`, as in PyTorch and candle. A parameter that is given no layout has this.
+    /// `[outputs, inputs]`, as in PyTorch and candle. It is the default.
     pub const fn matrix() -> Self {
         Self::of(Kind::Matrix)
     }

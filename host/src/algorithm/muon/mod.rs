@@ -22,7 +22,7 @@ use self::iteration::Method;
 use self::launches::Launches;
 pub use self::layout::MatrixLayout;
 pub use self::settings::{AdjustLr, Muon, NewtonSchulz};
-pub use self::split::{MUON_AND_ADAMW, split_for_muon};
+pub use self::split::{MuonSplit, split_for_muon};
 use super::common::{self, WeightDecay};
 use super::definition::{Definition, Facts};
 use super::passes::{Members, Passes};
@@ -87,10 +87,17 @@ impl Definition for Muon {
             ("ns_steps", self.ns_steps != new.ns_steps),
             ("ns_coefficients", self.ns_coefficients != new.ns_coefficients),
             ("ns_form", self.ns_form != new.ns_form),
+            ("default_layout", self.default_layout != new.default_layout),
             ("layouts", self.layouts != new.layouts),
             ("portable", self.portable != new.portable),
         ];
         differences.into_iter().find_map(|(setting, differs)| differs.then_some(setting))
+    }
+
+    fn resuming(&self, saved: Self, is_shared: &dyn Fn(&str) -> bool) -> Self {
+        let ours = self.layouts.clone().into_iter().filter(|(name, _)| !is_shared(name));
+        let layouts = saved.layouts.into_iter().filter(|(name, _)| is_shared(name));
+        Self { layouts: layouts.chain(ours).collect(), portable: self.portable, ..saved }
     }
 
     fn work(&self, name: &str, shape: Shape, len: usize) -> usize {

@@ -59,9 +59,12 @@ pub struct Muon {
     pub ns_coefficients: Vec<[f64; 3]>,
     /// How the rounds are computed.
     pub ns_form: NewtonSchulz,
-    /// The layout of each parameter that is not a plain `[outputs, inputs]` matrix, by name.
+    /// The layout of the parameters that `layouts` lacks: by default `[outputs, inputs]`.
+    pub default_layout: MatrixLayout,
+    /// Parameters' own layouts, by name.
     pub layouts: BTreeMap<String, MatrixLayout>,
-    /// Whether to use only the kernels that every supported GPU runs.
+    /// Whether to use only the kernels that every supported GPU runs. Checkpoints leave it out.
+    #[serde(skip)]
     pub portable: bool,
 }
 
@@ -119,6 +122,7 @@ impl Muon {
             ns_steps: 5,
             ns_coefficients: Self::CLASSIC.into(),
             ns_form: NewtonSchulz::Gram,
+            default_layout: MatrixLayout::matrix(),
             layouts: BTreeMap::new(),
             portable: false,
         }
@@ -141,6 +145,8 @@ impl Muon {
         ns_steps: usize,
         /// Sets how the rounds are computed.
         ns_form: NewtonSchulz,
+        /// Sets the layout of the parameters that are given none of their own.
+        default_layout: MatrixLayout,
         /// Uses only the kernels that every supported GPU runs, even where there are faster ones.
         /// For checking one against the other.
         portable: bool,
@@ -161,8 +167,7 @@ impl Muon {
     }
 
     pub(super) fn layout_of(&self, param: &str) -> &MatrixLayout {
-        static PLAIN: MatrixLayout = MatrixLayout::matrix();
-        self.layouts.get(param).unwrap_or(&PLAIN)
+        self.layouts.get(param).unwrap_or(&self.default_layout)
     }
 
     /// Each round's coefficients.
@@ -181,6 +186,7 @@ impl Muon {
         // A round maps each singular value `x`, which starts at most 1, to `x·(a + b·x² + c·x⁴)`.
         let stays_in_range = |mut x: f64| {
             self.rounds().all(|[a, b, c]| {
+                x *= ROUNDING_GROWTH;
                 let gain = a + x * x * (b + c * x * x);
                 x *= gain;
                 gain.abs() <= MAX_GAIN && x.abs() <= MAX_SINGULAR_VALUE
@@ -189,14 +195,19 @@ impl Muon {
         let is_finite = list.as_flattened().iter().all(|&number| (number as f32).is_finite());
         let is_stable = is_finite && (0..=1000).all(|x| stays_in_range(f64::from(x) / 1000.0));
         let expected = "rounds that keep singular values from 0 to 1 under 4, and multiply none by \
-                        over 10; fold any safety factor k into the first, as `[a/k, b/k³, c/k⁵]`";
+                        over 10; fold any safety factor k into every round, as `[a/k, b/k³, c/k⁵]`";
         require("ns_coefficients", list, is_stable, expected).map(drop)
     }
 }
 
-/// The Gram form multiplies three rounds' gains, and its matrices hold numbers below 1,024.
+/// The scratch holds each number times 64 in `f16`, so none may reach 1,024. The Gram form stores the
+/// product of three rounds' gains.
 const MAX_GAIN: f64 = 10.0;
+/// A round also stores the fourth power of a singular value, times its `c`.
 const MAX_SINGULAR_VALUE: f64 = 4.0;
+/// How much rounding to `f16` may raise a singular value in each round. Coefficients that are optimal
+/// in exact arithmetic diverge from there.
+const ROUNDING_GROWTH: f64 = 1.002;
 
 /// The same polynomial of `x / 1.05`, which tolerates singular values that rounding has raised.
 const fn with_margin([a, b, c]: [f64; 3]) -> [f64; 3] {

@@ -4,11 +4,18 @@ use std::collections::BTreeSet;
 
 use crate::{Error, Result};
 
-/// The names of the two groups of [`muon_with_adamw`](crate::OptimizerBuilder::muon_with_adamw).
-pub const MUON_AND_ADAMW: [&str; 2] = ["muon", "adamw"];
+/// A model's named parameters, as [`split_for_muon`] divides them.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct MuonSplit<T> {
+    /// The hidden matrices, for a group named `muon`.
+    pub muon: Vec<(String, T)>,
+    /// The vectors and the outer layers, for a group named `adamw`.
+    pub adamw: Vec<(String, T)>,
+}
 
 /// Divides named parameters as [`muon_with_adamw`](crate::OptimizerBuilder::muon_with_adamw) does,
-/// into Muon's and then AdamW's, given a function for their shapes.
+/// given a function for their shapes.
 ///
 /// # Errors
 /// [`Error::UnknownName`] for one of `outer_layers` that no parameter has in its name.
@@ -16,9 +23,9 @@ pub fn split_for_muon<T>(
     params: impl IntoIterator<Item = (String, T)>,
     shape: impl Fn(&T) -> Option<Vec<usize>>,
     outer_layers: &[&str],
-) -> Result<[Vec<(String, T)>; 2]> {
+) -> Result<MuonSplit<T>> {
     let mut unseen = BTreeSet::from_iter(outer_layers);
-    let (others, hidden) = params.into_iter().partition(|(name, param)| {
+    let (adamw, muon) = params.into_iter().partition(|(name, param)| {
         let dotted = format!(".{name}.");
         let layers = outer_layers.iter().filter(|layer| dotted.contains(&format!(".{layer}.")));
         let is_outer = layers.map(|layer| unseen.remove(layer)).count() != 0;
@@ -27,6 +34,6 @@ pub fn split_for_muon<T>(
     });
     match unseen.first() {
         Some(&&name) => Err(Error::UnknownName { kind: "layer", name: name.into() }),
-        None => Ok([hidden, others]),
+        None => Ok(MuonSplit { muon, adamw }),
     }
 }

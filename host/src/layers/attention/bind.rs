@@ -68,7 +68,11 @@ impl Binder<'_> {
 
     /// The shape, with these valid lengths.
     pub fn shape(&self, check: &mut Checker<'_>, lengths: Lengths<'_>) -> Result<AttentionShape> {
-        let batch = self.shape.batch as usize;
+        let AttentionShape { batch, queries, keys, .. } = self.shape;
+        if lengths.of_both.is_some() && lengths.of_keys.is_none() && keys != queries {
+            return Err(Error::MissingTensor { tensor: check.describe("key_lengths") });
+        }
+        let batch = batch as usize;
         let mut bind =
             |name, view: Option<_>| view.map(|view| check.input(name, view, batch)).transpose();
         let query_lengths = bind("lengths", lengths.of_both)?;

@@ -131,8 +131,8 @@ impl Attention {
         Self { portable, ..self }
     }
 
-    /// The scratch that the backward pass needs: about 8 bytes for each query of each head. It also
-    /// checks the settings.
+    /// The scratch that the backward pass needs: 8 bytes for each query of each head, with the
+    /// queries rounded up to a multiple of 128. It also checks the settings.
     pub fn scratch_bytes(&self) -> Result<usize> {
         Ok(check::scratch_bytes(launch::scratch_bytes(&self.shape()?)))
     }

@@ -40,10 +40,12 @@ impl AttentionTensor {
 /// The elements from one sequence, position or head of a tensor to the next. A head's own elements
 /// are neighbours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct Strides {
+    /// From one sequence to the next.
     pub batch: usize,
+    /// From one position to the next.
     pub position: usize,
+    /// From one head to the next.
     pub head: usize,
 }
 

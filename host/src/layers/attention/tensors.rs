@@ -23,7 +23,8 @@ macro_rules! valid_lengths {
         /// How many positions of each sequence are valid. The results are those of sequences cut to
         /// these lengths: later positions may hold anything, even NaN, and their outputs are zeros.
         ///
-        /// A length below 0 counts as 0, and one past the end as the whole sequence.
+        /// A length below 0 counts as 0, and one past the end as the whole sequence. Unless there
+        /// are as many keys as queries, [`Self::key_lengths`] is needed too.
         #[must_use]
         pub fn lengths(mut self, lengths: impl Into<View<'a, i32>>) -> Self {
             self.lengths.of_both = Some(lengths.into());

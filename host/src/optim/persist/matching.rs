@@ -214,7 +214,10 @@ impl Matcher<'_> {
     /// The settings and states of a saved group that has the algorithm of `ours`.
     fn parse(&self, saved: &GroupRecord, ours: &Group) -> Result<(Box<dyn Erased>, Kept)> {
         let (reader, name) = (self.reader, &saved.name);
-        let settings = ours.settings.parse(&saved.settings);
+        let is_ours =
+            |param: &str| self.registry.param_index(param).is_ok_and(|i| ours.params.contains(&i));
+        let is_shared = |param: &str| saved.params.contains(param) && is_ours(param);
+        let settings = ours.settings.parse(&saved.settings, &is_shared);
         let settings = settings.map_err(|error| reader.damaged(format!("its record: {error}")))?;
         settings.check().map_err(|error| reader.damaged(in_group(name)(error)))?;
         let states =

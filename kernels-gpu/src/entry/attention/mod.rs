@@ -9,7 +9,8 @@
 //! One kernel could make all three gradients with five products instead of seven, but its blocks
 //! would have to add to `dQ` atomically. Here each result has one block, and so repeats bit for bit.
 //!
-//! Padding is never loaded: zeros take its place, because even a weight of 0 would pass on a NaN.
+//! Even a weight of 0 would pass on a NaN, so padding never enters a sum over positions. The portable
+//! kernels load zeros in its place. Hopper's move the last step back to end at the last valid position.
 
 pub mod hopper;
 pub mod portable;

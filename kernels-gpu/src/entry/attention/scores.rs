@@ -94,14 +94,15 @@ impl<const M: usize> Softmaxes<M> {
     /// # Safety
     /// Every lane of the warp makes this call.
     #[inline(always)]
-    pub unsafe fn finish(self) -> [PerRow<f32, M>; 2] {
+    pub unsafe fn finish(self, reciprocal: impl Fn(f32) -> f32) -> [PerRow<f32, M>; 2] {
         let [mut factors, mut logs] = [[[0.0; 2]; M]; 2];
         each_row::<M>(|_, [m, half]| {
             let own = self.0[m][half];
             // SAFETY: the caller's condition.
             let sum = unsafe { reduce::lanes(own.sum, QUAD, |a, b| a + b) };
             let whole = RunningSoftmax { sum, ..own };
-            (factors[m][half], logs[m][half]) = (whole.normalizer(), whole.log_sum_exp());
+            (factors[m][half], logs[m][half]) =
+                (whole.normalizer(&reciprocal), whole.log_sum_exp());
         });
         [factors, logs]
     }

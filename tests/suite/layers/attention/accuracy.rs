@@ -45,8 +45,9 @@ fn any_lengths_match_the_reference() {
 fn both_sides_of_each_tile_edge_match_the_reference() -> Outcome {
     let widths = Attention::HEAD_WIDTHS;
     for (turn, &len) in LENGTHS.iter().enumerate().filter(|&(_, &len)| ON_GPU || len <= 129) {
-        for &width in if ON_GPU { widths } else { &widths[turn % 2..][..1] } {
-            let case = Case::new([len; 2], width);
+        for &width in if ON_GPU { widths } else { &widths[turn % 3..][..1] } {
+            let dtype = [DType::Bf16, DType::F16][turn % 2];
+            let case = Case { dtype, causal: turn % 4 != 3, ..Case::new([len; 2], width) };
             case.check(&case.draw(&mut Values::new(0)))?;
         }
     }
@@ -64,13 +65,20 @@ fn padding_is_ignored_and_gets_zeros() {
     let cases = (settings(pairs(&[40, 70, 140])), both);
     check_all(
         10,
-        cases.prop_map(|(case, (lengths, key_lengths))| Case {
-            batch: 2,
-            lengths,
-            key_lengths,
-            ..case
+        cases.prop_map(|(case, (lengths, key_lengths))| {
+            let key_lengths = key_lengths.or(lengths.clone().filter(|_| case.keys != case.queries));
+            Case { batch: 2, lengths, key_lengths, ..case }
         }),
     );
+}
+
+/// There are more jobs than multiprocessors, so on Hopper a block meets empty jobs between others.
+#[test]
+fn a_block_takes_padded_tiles_in_turn() -> Outcome {
+    let lengths = [130, 0, 1, 129, 64].repeat(if ON_GPU { 14 } else { 1 });
+    let case =
+        Case { batch: lengths.len(), group: 2, lengths: Some(lengths), ..Case::new([130; 2], 32) };
+    case.check(&case.draw(&mut Values::new(0)))
 }
 
 #[test]

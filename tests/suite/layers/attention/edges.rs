@@ -63,32 +63,56 @@ fn a_nan_that_is_not_padding_shows() -> Outcome {
 }
 
 #[test]
-fn a_stride_of_zero_shares_keys_between_sequences() -> Outcome {
-    let (stream, mut values, len) = (stream(), Values::new(0), 5 * 64);
-    let (q, shared) = (values.tensor(&stream, DType::F16, 2 * len), values.signed(len));
-    let [once, twice] =
-        [1, 2].map(|count| Guarded::new(&stream, DType::F16, &shared.repeat(count)));
-    let strides = Strides { batch: 0, ..Strides::heads_first(1, 5, 64) };
-    let dense = Attention::new(2, 5, 1, 64);
-    let broadcast = dense.strides(AttentionTensor::K, strides).strides(AttentionTensor::V, strides);
-    let run = |layer: Attention, keys| {
-        let mut y = Guarded::output(&stream, DType::F16, 2 * len);
-        layer
-            .forward(&stream, AttentionForward::new(&q, keys, keys, &mut y))
-            .map(|()| y.read(&stream))
-    };
-    let expected = run(dense.portable(true), &twice)?;
-    assert_same_bits("y", &run(broadcast.portable(true), &once)?, &expected);
-    let mut errors = run(broadcast, &once)?.into_iter().zip(expected).map(|(a, b)| (a - b).abs());
-    assert!(errors.all(|error| error <= 2_f64.powi(-10)), "the two families differ");
+fn padding_gets_zeros_even_beside_an_infinite_gradient() -> Outcome {
+    let case = Case { lengths: Some(vec![3]), causal: false, ..Case::new([5; 2], 32) };
+    let mut inputs = case.draw(&mut Values::new(0));
+    inputs[1][[0, 0, 0, 0]] = f64::INFINITY;
+    inputs[3][[0, 1, 0, 7]] = f64::INFINITY;
+    for portable in [false, true] {
+        for grad in case.run(&stream(), &inputs, portable)?.grads.into_iter().flatten() {
+            assert!(grad.slice(s![.., 3.., .., ..]).iter().all(|&x| x == 0.0));
+        }
+    }
     Ok(())
 }
 
-/// On a GPU there are several waves of blocks, which finish in another order each time.
+#[test]
+fn inputs_that_are_broadcast_or_overlap_give_the_bits_of_dense_ones() -> Outcome {
+    use AttentionTensor::{Dy, K, Q, V};
+    let (stream, shape @ [batch, positions, heads, width]) = (stream(), [2, 5, 2, 64]);
+    let len = shape.iter().product();
+    let values = Values::new(0).signed(len);
+    let run = |layer: Attention, values: &[f64]| -> fusedstep::Result<_> {
+        let x = Guarded::new(&stream, DType::F16, values);
+        let [mut y, mut dq, mut dk, mut dv] =
+            [(); 4].map(|()| Guarded::output(&stream, DType::F16, len));
+        let mut logs = f32_output(&stream, len / width);
+        let mut scratch = Scratch::new(&stream, layer.scratch_bytes()?);
+        layer.forward(&stream, AttentionForward::new(&x, &x, &x, &mut y).log_sum_exp(&mut logs))?;
+        let tensors = AttentionBackward::new(&x, &x, &x, &y, &logs, &x, scratch.view_mut());
+        layer.backward(&stream, tensors.dq(&mut dq).dk(&mut dk).dv(&mut dv))?;
+        Ok([y, dq, dk, dv].map(|result| result.read(&stream)).concat())
+    };
+    for [b, p, h] in [[0, 128, 64], [128, 0, 64], [320, 64, 0], [0, 0, 0], [16, 8, 24]] {
+        let place = |(i, j, k, l)| values[i * b + j * p + k * h + l];
+        let dense: Vec<_> =
+            ndarray::indices((batch, positions, heads, width)).into_iter().map(place).collect();
+        for portable in [false, true] {
+            let layer = Attention::new(batch, positions, heads, width).portable(portable);
+            let strides = Strides { batch: b, position: p, head: h };
+            let strided = [Q, K, V, Dy].into_iter().fold(layer, |l, role| l.strides(role, strides));
+            assert_same_bits(format!("{strides:?}"), &run(strided, &values)?, &run(layer, &dense)?);
+        }
+    }
+    Ok(())
+}
+
+/// On a GPU there are several waves of blocks, which finish in another order each time, and at the
+/// largest width several sections of heads.
 #[test]
 fn results_repeat_bit_for_bit_long() -> Outcome {
     let (stream, mut values) = (stream(), Values::new(0));
-    let (batch, len, runs) = if cfg!(feature = "cuda") { (24, 700, 4) } else { (1, 9, 2) };
+    let (batch, len, runs) = if cfg!(feature = "cuda") { (100, 700, 3) } else { (1, 9, 2) };
     for &width in Attention::HEAD_WIDTHS {
         // Every sequence is the same, and so must its results be.
         let one = Case { group: 3, layout: Layout::Packed, ..Case::new([len; 2], width) };

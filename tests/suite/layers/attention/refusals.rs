@@ -79,6 +79,9 @@ fn bad_tensors_are_refused_before_anything_is_written() {
     let (lengths, mut logs) = (filled(DType::I32, 2), filled(DType::F32, 3));
     let tensors = AttentionForward::packed(&qkv, &mut y).key_lengths(&lengths);
     assert_refused!(layer().forward(&stream, tensors), LengthMismatch, "`key_lengths` has 2");
+    let (length, keys) = (filled(DType::I32, 1), filled(DType::F16, 2 * LEN));
+    let tensors = AttentionForward::new(&good, &keys, &keys, &mut y).lengths(&length);
+    assert_refused!(layer().keys(4).forward(&stream, tensors), MissingTensor, "`key_lengths`");
     let tensors = AttentionForward::packed(&qkv, &mut y).log_sum_exp(&mut logs);
     assert_refused!(layer().forward(&stream, tensors), LengthMismatch, "`log_sum_exp` has 3");
 

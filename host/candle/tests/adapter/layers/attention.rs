@@ -1,6 +1,6 @@
 //! Attention.
 
-use candle_core::{D, DType, Device, Result, Tensor, Var};
+use candle_core::{D, DType, Result, Tensor, Var};
 use fusedstep_candle::layers::{Attention, ops};
 
 use super::compare::*;
@@ -124,12 +124,9 @@ fn bad_arguments_are_named_and_no_keys_give_zeros() -> Outcome {
         let lengths = Tensor::new(&[3_u32], device)?;
         let two = Tensor::new(&[1_u32, 1], device)?;
         assert_says(attention.clone().lengths(&two).forward(&q, &q, &q), &["`lengths`", "[1]"]);
-        if matches!(device, Device::Cpu) {
-            assert_says(
-                attention.clone().lengths(&lengths).forward(&q, &q, &q),
-                &["is 3", "0 to 2"],
-            );
-        }
+        let (padded, longer) = (attention.clone().lengths(&lengths), ones(&[1, 4, 3, 32]));
+        assert_eq!(values(&padded.forward(&q, &q, &q)?)?, [1.0; 256]);
+        assert_says(padded.forward(&q, &longer, &longer), &["`key_lengths`"]);
         let none = Tensor::zeros((1, 4, 0, 32), DType::F16, device)?;
         assert_eq!(values(&attention.forward(&q, &none, &none)?)?, [0.0; 256]);
         Ok(())

@@ -80,6 +80,21 @@ fn self_attention_matches_candles_layers() -> Outcome {
     assert_matches_within(4.0, &shapes, ours, |x| slow_self_attention(&x[0], &x[1..]))
 }
 
+#[test]
+fn self_attention_is_causal_until_that_is_turned_off() -> Outcome {
+    on_each_path(|device, _| {
+        let x = stack_inputs(device, |_| false)?;
+        let other_end = Tensor::cat(&[x[0].narrow(1, 0, 2)?, x[0].narrow(1, 2, 1)?.neg()?], 1)?;
+        let sees_later = |attention: SelfAttention| {
+            let first = |x: &Tensor| values(&attention.forward(x)?.narrow(1, 0, 1)?);
+            Result::Ok(first(&x[0])? != first(&other_end)?)
+        };
+        assert!(!sees_later(attention(&x[2..7])?.scale(0.01))?);
+        assert!(sees_later(attention(&x[2..7])?.scale(0.01).causal(false))?);
+        Ok(())
+    })
+}
+
 /// The sigmoid has no kernel.
 #[test]
 fn the_feed_forward_network_matches_candles_layers() -> Outcome {

@@ -12,11 +12,20 @@ std::thread_local! {
 }
 
 /// What the emulator keeps in a [`TensorMap`].
+///
+/// # Panics
+/// For a matrix that the driver would refuse.
 pub fn tensor_map(matrix: Matrix, batch: Batch, box_rows: u32) -> TensorMap {
     let Matrix { address, pitch, batch_stride, rows, columns } = matrix;
     let (outer, outer_stride) = batch.outer.unwrap_or((1, 0));
     let extents = [outer, batch.matrices, rows, columns, box_rows].map(u64::from);
-    let mut fields = [address, pitch, batch_stride, outer_stride].into_iter().chain(extents);
+    let strides = [pitch, batch_stride, outer_stride];
+    let is_valid = |stride: u64| stride.is_multiple_of(16) && stride < 1 << 40;
+    assert!(
+        address.is_multiple_of(16) && strides.into_iter().all(is_valid) && !extents.contains(&0),
+        "no tensor map can describe {matrix:?}"
+    );
+    let mut fields = [address].into_iter().chain(strides).chain(extents);
     TensorMap(core::array::from_fn(|_| fields.next().unwrap_or(0)))
 }
 

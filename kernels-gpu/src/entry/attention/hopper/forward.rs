@@ -7,6 +7,7 @@ use super::queries::Queries;
 use super::tiling::Tiling;
 use crate::abi::{AttentionArgs, HopperAttentionArgs};
 use crate::collective::matrix::accumulator::Accumulator;
+use crate::device::math::approximate_reciprocal;
 use crate::entry::attention::scores::{Softmaxes, scale_rows};
 use crate::entry::attention::terms::store_logs;
 use crate::rules::Stored;
@@ -75,7 +76,7 @@ unsafe fn attend<T: Stored, const W: usize, const N: usize>(
         } else {
             consumer.end();
         }
-        let [factors, logs] = softmaxes.finish();
+        let [factors, logs] = softmaxes.finish(approximate_reciprocal);
         scale_rows(&mut y, factors);
         consumer.store([(&mut y, true)], job.head, top);
         store_logs(&args.pass, logs, job.head, top);

@@ -12,7 +12,8 @@ pub struct Job {
     pub head: [u32; 2],
     /// The sequence and the key head.
     pub key_head: [u32; 2],
-    /// How many of the head's tiles cost more under a causal mask.
+    /// The tile's rank in its head, from the costliest under a causal mask: the last tile of queries,
+    /// or the first of keys.
     pub place: u32,
     pub mask: Mask,
 }

@@ -49,7 +49,8 @@ pub unsafe fn forward<
 
         // Worked out anew, since the loop has no registers to keep it in.
         let queries = Queries::of_block(&block, args, order);
-        let [factors, logs] = softmaxes.finish();
+        // With the approximate reciprocal, ptxas spills on sm_120.
+        let [factors, logs] = softmaxes.finish(f32::recip);
         scale_rows(&mut y, factors);
         block.write(y, 0, queries.all_in(&args.y), queries.top);
         store_logs(args, logs, queries.head, queries.warp_top);

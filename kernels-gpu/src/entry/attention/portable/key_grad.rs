@@ -7,7 +7,7 @@ use super::block::{Block, Head, TERM_BYTES};
 use crate::abi::{AttentionGradArgs, PortableArgs, TilePlace, VECTOR_BYTES};
 use crate::collective::matrix::accumulator::Accumulator;
 use crate::device::{afresh, copy, shared, thread, warp};
-use crate::entry::attention::scores::{QUAD, mask_queries, scale_rows};
+use crate::entry::attention::scores::{QUAD, mask_queries, scale_valid_rows};
 use crate::rules::Stored;
 use crate::rules::attention::{QueryTerms, exponent_scale};
 
@@ -95,7 +95,9 @@ pub unsafe fn key_grad<
         // Worked out anew, since the loop has no registers to keep it in.
         let TilePlace { head, rank: tile, .. } = order.place(afresh(thread::block_idx_x()));
         let top = tile * rows;
-        scale_rows(&mut dk, [[shape.scale; 2]; M]);
+        let valid = shape.mask(head[0]).keys.saturating_sub(top + block.warp_top());
+        scale_valid_rows(&mut dk, shape.scale, valid);
+        scale_valid_rows(&mut dv, 1.0, valid);
         block.write(dk, 0, Head { tensor: &args.dk, head, len: shape.keys }, top);
         block.write(dv, 1, Head { tensor: &args.dv, head, len: shape.keys }, top);
     }

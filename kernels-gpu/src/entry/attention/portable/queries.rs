@@ -22,7 +22,7 @@ pub struct Queries<'a, B> {
     pub top: u32,
     /// The warp's first query.
     pub warp_top: u32,
-    mask: Mask,
+    pub mask: Mask,
     block: &'a B,
 }
 

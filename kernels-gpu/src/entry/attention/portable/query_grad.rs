@@ -4,7 +4,7 @@ use super::block::Block;
 use super::queries::Queries;
 use crate::abi::{AttentionGradArgs, PortableArgs};
 use crate::device::thread;
-use crate::entry::attention::scores::scale_rows;
+use crate::entry::attention::scores::scale_valid_rows;
 use crate::entry::attention::terms::make_terms;
 use crate::rules::Stored;
 use crate::rules::attention::exponent_scale;
@@ -62,7 +62,11 @@ pub unsafe fn query_grad<
                 }
             },
         );
-        scale_rows(&mut dq, [[forward.shape.scale; 2]; M]);
+        scale_valid_rows(
+            &mut dq,
+            forward.shape.scale,
+            queries.mask.queries.saturating_sub(queries.warp_top),
+        );
         block.write(dq, 0, queries.all_in(&args.dq), queries.top);
     }
 }
