@@ -87,7 +87,7 @@ fn self_attention_is_causal_until_that_is_turned_off() -> Outcome {
         let other_end = Tensor::cat(&[x[0].narrow(1, 0, 2)?, x[0].narrow(1, 2, 1)?.neg()?], 1)?;
         let sees_later = |attention: SelfAttention| {
             let first = |x: &Tensor| values(&attention.forward(x)?.narrow(1, 0, 1)?);
-            Result::Ok(first(&x[0])? != first(&other_end)?)
+            anyhow::Ok(first(&x[0])? != first(&other_end)?)
         };
         assert!(!sees_later(attention(&x[2..7])?.scale(0.01))?);
         assert!(sees_later(attention(&x[2..7])?.scale(0.01).causal(false))?);
