@@ -89,19 +89,13 @@ impl Ring {
         }
     }
 
-    #[inline(always)]
-    pub unsafe fn wait_until_empty(self) {
-        // SAFETY: the type's conditions. On the first lap the wait returns at once.
-        unsafe { mbarrier::wait(self.empty(), self.lap_parity ^ 1) };
-    }
-
     /// Waits until the stage is empty. One lane then calls `load`, which must load all the stage's
     /// bytes and count them at the mbarrier that it is given.
     #[inline(always)]
     pub unsafe fn fill(self, load: impl FnOnce(Mbarrier)) {
-        // SAFETY: the type's conditions.
+        // SAFETY: the type's conditions. On the first lap the wait returns at once.
         unsafe {
-            self.wait_until_empty();
+            mbarrier::wait(self.empty(), self.lap_parity ^ 1);
             if is_leader() {
                 mbarrier::arrive_expecting(self.full(), self.stages.bytes);
                 load(self.full());

@@ -23,7 +23,7 @@ pub type Weights = [[u32; 4]; MAX_K_BLOCKS];
 /// For every unsafe method: the contract and the conditions of [`Ring`] hold, and the whole warpgroup
 /// makes the call. A product's operands and result are left alone until it is [`finish`]ed.
 pub struct Consumer<T, const W: usize, const N: usize> {
-    pub tiling: Tiling,
+    tiling: Tiling,
     warp: u32,
     kept: Ring,
     walked: Ring,
@@ -140,6 +140,17 @@ impl<T: Stored, const W: usize, const N: usize> Consumer<T, W, N> {
             }
             wgmma::commit();
         }
+    }
+
+    /// The offset of 2 KiB of shared memory that the warp alone has until its next [`Self::store`].
+    #[inline(always)]
+    pub unsafe fn scratch(&self) -> u32 {
+        // SAFETY: the type's conditions.
+        unsafe {
+            tma::wait_for_stores();
+            warp::sync_warp();
+        }
+        self.tiling.result::<T>(self.warp, 0).start()
     }
 
     /// Stores the warp's rows of each result that is wanted, from position `top` of a head on.

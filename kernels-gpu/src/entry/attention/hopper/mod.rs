@@ -15,6 +15,7 @@ mod key_grad;
 mod producer;
 mod queries;
 mod query_grad;
+mod step_terms;
 mod tiling;
 
 pub use forward::forward;

@@ -12,9 +12,9 @@ use crate::rules::Stored;
 
 /// For every unsafe method: the contract and the conditions of [`Ring`] hold.
 pub struct Producer<T> {
-    pub tiling: Tiling,
+    tiling: Tiling,
     kept: Ring,
-    pub walked: Ring,
+    walked: Ring,
     /// The addresses of the first tensor map for each ring.
     maps: [u64; 2],
     element: PhantomData<T>,

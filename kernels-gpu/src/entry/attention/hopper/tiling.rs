@@ -1,7 +1,7 @@
 //! The kernels' tiles, and where they lie in shared memory.
 //!
 //! ```text
-//! | each warp's results | ring of kept tiles | ring of walked tiles | terms | mbarriers of each ring |
+//! | each warp's results | ring of kept tiles | ring of walked tiles | mbarriers of each ring |
 //! ```
 
 use crate::abi::{HOPPER_JOB_ROWS, TensorMap};
@@ -10,7 +10,6 @@ use crate::collective::matrix::tile::Tile;
 use crate::device::WARP_SIZE;
 use crate::kernel::{Bounds, Target};
 use crate::rules::Stored;
-use crate::rules::attention::QueryTerms;
 
 pub const WARP_ROWS: u32 = TensorMap::RESULT_BOX_ROWS;
 pub const CONSUMER_WARPS: u32 = HOPPER_JOB_ROWS / WARP_ROWS;
@@ -35,15 +34,13 @@ pub struct Tiling {
     walked_stages: u32,
     /// The tensors that a job stores.
     results: u32,
-    /// Whether each step comes with its queries' terms.
-    has_terms: bool,
 }
 
 impl Tiling {
     /// Each kernel takes the longest step that its registers hold, and the stages that then fit.
     pub const fn forward(width: u32) -> Self {
         let (kept_stages, walked_stages) = if width == 64 { (2, 8) } else { (1, 5) };
-        Self { width, step: 128, kept: 1, kept_stages, walked_stages, results: 1, has_terms: false }
+        Self { width, step: 128, kept: 1, kept_stages, walked_stages, results: 1 }
     }
 
     pub const fn query_grad(width: u32) -> Self {
@@ -53,14 +50,7 @@ impl Tiling {
 
     pub const fn key_grad(width: u32) -> Self {
         let walked_stages = if width == 64 { 12 } else { 6 };
-        Self {
-            step: 64,
-            kept: 2,
-            walked_stages,
-            results: 2,
-            has_terms: true,
-            ..Self::forward(width)
-        }
+        Self { step: 64, kept: 2, walked_stages, results: 2, ..Self::forward(width) }
     }
 
     /// A third warpgroup has the producer, since only whole warpgroups can give up registers.
@@ -102,18 +92,11 @@ impl Tiling {
         Tile::new(self.walked_offset(ring.stage), [self.step, self.width])
     }
 
-    /// The offset of the terms of the step that has this stage. With terms, the number of stages is
-    /// even, so a step has stages `2·i` and `2·i + 1`.
-    #[inline(always)]
-    pub const fn terms(self, stage: u32) -> u32 {
-        let bytes = if self.has_terms { self.step * size_of::<QueryTerms>() as u32 } else { 0 };
-        self.walked_offset(self.walked_stages) + stage / 2 * bytes
-    }
-
     /// The offset of the mbarriers of ring `which`. Neither has more than the walked tiles'.
     #[inline(always)]
     const fn mbarriers(self, which: u32) -> u32 {
-        self.terms(self.walked_stages) + which * 8 * (2 * self.walked_stages + CONSUMER_WARPS)
+        self.walked_offset(self.walked_stages)
+            + which * 8 * (2 * self.walked_stages + CONSUMER_WARPS)
     }
 
     /// The rings of the kept tiles and of the walked ones.
