@@ -95,6 +95,12 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
         Self { first, held: afresh(self.held), loose: self.loose.map(opaque), ..self }
     }
 
+    /// Without its loose packs.
+    #[inline(always)]
+    pub fn only_held(self) -> Self {
+        Self { loose: None, ..self }
+    }
+
     #[inline(always)]
     pub fn holds(&self, pack: usize) -> bool {
         self.held & 1 << pack != 0

@@ -13,7 +13,7 @@ use fusedstep_kernels::list;
 use self::kernels::{Kernels, Kind};
 pub use self::tensors::{NormalizationBackward, NormalizationForward};
 use crate::check::{self, Checker, Types};
-use crate::rows::{self, LINE_PACKS, PACK_BYTES, RowShape};
+use crate::rows::{self, LINE_PACKS, PACK_BYTES, RowShape, WARP};
 use crate::{Device, Error, Result, Stream, TensorRef, settings};
 
 /// Layer norm ([Ba et al.](https://arxiv.org/abs/1607.06450)) or RMS norm
@@ -166,10 +166,9 @@ impl Normalization {
             // The number of blocks decides the order of the sums, so it is the same for both kernels.
             let partials =
                 partials::lay_out(stream.device(), &whole.backward.entry, &rows, scratch);
-            // Each team prefetches its own next row, which comes earlier in the matrix.
             let is_persistent = scratch.is_some() && rows.rounds == 1;
-            let sweep = partials.blocks * rows.geometry.rows_per_block;
-            rows.geometry.rows_ahead = if is_persistent { -(sweep as i32) } else { 0 };
+            rows.geometry.rows_ahead =
+                if is_persistent { backward_rows_ahead(&rows, partials.blocks) } else { 0 };
             let row_blocks = rows.geometry.blocks();
             let args = NormBackwardArgs {
                 rows,
@@ -256,6 +255,14 @@ fn cover_backward(shape: RowShape) -> Rows {
 fn forward_rows_ahead(device: &Device, shape: RowShape) -> i32 {
     let bytes = device.backend().abilities().l2_bytes as u64 / 16;
     (bytes / (shape.packs() * PACK_BYTES)) as i32
+}
+
+/// Each team prefetches its own next row, which comes one sweep of the blocks earlier in the matrix.
+/// Short rows go only a quarter as far: on an H100, that takes both passes of RMS norm on 32,768 rows of
+/// 576 `bf16` from 72.5 to 70.3 µs.
+fn backward_rows_ahead(rows: &Rows, blocks: u32) -> i32 {
+    let sweep = (blocks * rows.geometry.rows_per_block) as i32;
+    if u64::from(rows.geometry.team.value) <= WARP { -sweep / 4 } else { -sweep }
 }
 
 /// Whether every row of `tensors` starts on a pack.

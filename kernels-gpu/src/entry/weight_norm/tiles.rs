@@ -315,9 +315,15 @@ pub unsafe fn whole_tiles<S: Stored, const N: usize, const PACKS: usize, const B
         let slices = MAX_TILE_SLICES.min(part.job.slices.into());
         let post_inputs =
             || SliceTable::post_inputs(&part.layer, slices, |slice| part.among_tiles(slice));
-        let (held, ()) = part.layer.scan(&strip, Reuse::Never, post_inputs, |_, values| {
-            add_each::<_, N, BACKWARD>(&mut sums, values)
-        });
+        let mut absorb = |_: &_, values| add_each::<_, N, BACKWARD>(&mut sums, values);
+        // On an H100, the backward pass in `f32` is up to 5% faster if the held packs are read last.
+        let held = if BACKWARD && N == 4 {
+            part.layer.for_loose(&strip, &mut absorb);
+            post_inputs();
+            part.layer.scan(&strip.only_held(), Reuse::Never, || (), absorb).0
+        } else {
+            part.layer.scan(&strip, Reuse::Never, post_inputs, absorb).0
+        };
         part.total(sums, |slice, total| {
             SliceTable::settle(&part.layer, slice, total, Some(part.among_tiles(slice)))
         });
