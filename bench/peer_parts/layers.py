@@ -95,6 +95,22 @@ def losses() -> Iterator[Row]:
         )
 
 
+def with_targets(rows: int, width: int) -> list[Tensor]:
+    return [normal(rows, width), torch.randint(2, (rows, width), dtype=torch.float32)]
+
+
+def pointwise_losses() -> Iterator[Row]:
+    kinds: dict[str, Function] = {
+        "mse": lambda z, t: functional.mse_loss(z.float(), t),
+        "huber": lambda z, t: functional.huber_loss(z.float(), t),
+        "bce": lambda z, t: functional.binary_cross_entropy_with_logits(z.float(), t),
+    }
+    for kind, function in kinds.items():
+        for rows, width in [(32_768, 1), (1_048_576, 16)]:
+            work, inputs = f"{rows}x{width} bfloat16 {kind}", partial(with_targets, rows, width)
+            yield Row("pointwise-loss-both", work, inputs, function, 4 * rows * width)
+
+
 def softmaxes() -> Iterator[Row]:
     for rows, width in [(65_536, 1024), (16_384, 4096)]:
         yield Row(
@@ -192,7 +208,7 @@ def run(recorder: Recorder, works: Sequence[str] | None, peers: Sequence[str]) -
     """Times the rows whose "`op` `work`" contains one of `works`. Compiling takes seconds a row."""
     compile_for_many_shapes()
     liger: Any = optional_module("liger_kernel.ops") if "liger" in peers else None
-    for family in (norms, losses, softmaxes, rotaries, gates, embeddings):
+    for family in (norms, losses, pointwise_losses, softmaxes, rotaries, gates, embeddings):
         for row in family():
             if not row.is_among(works):
                 continue

@@ -1,4 +1,4 @@
-//! The launches of the cross-entropy, for each operation that offers it.
+//! What the losses share: their reduction to one number, and the cross-entropy's launches.
 
 use fusedstep_kernels::abi::{
     CrossEntropyArgs, F64_LOSS_LIMITS, Format, LOSS_LIMITS, Labels, Operand, Ptr, RowLimits,
@@ -9,7 +9,32 @@ use fusedstep_kernels::list;
 use fusedstep_kernels::rules::cross_entropy::LossSettings;
 
 use crate::rows::{self, RowShape};
-use crate::{Error, Result, Stream};
+use crate::{Error, Result, Stream, settings};
+
+/// How the losses of a batch's rows, or of its elements, become one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Reduction {
+    /// Their sum over their number, or 0 if there are none. A cross-entropy's ignored rows do not
+    /// count. The device finds how many those are, so nothing waits.
+    Mean,
+    /// Their sum.
+    Sum,
+    /// Their sum over this positive number. To accumulate gradients, give each micro-batch the count
+    /// of labels in all of them: the mean of their means is wrong when their counts differ.
+    DividedBy(f64),
+}
+
+impl Reduction {
+    /// What divides the sum, or `None` if that is the number of losses.
+    pub(crate) fn divisor(self) -> Result<Option<f64>> {
+        match self {
+            Self::Mean => Ok(None),
+            Self::Sum => Ok(Some(1.0)),
+            Self::DividedBy(divisor) => settings::positive("reduction", divisor).map(Some),
+        }
+    }
+}
 
 /// The most rows in a batch.
 const MAX_ROWS: usize = 1 << 30;
@@ -97,11 +122,21 @@ impl LossRows {
     /// As for [`Self::launch`], which has been queued for all these rows. `loss` is one such number.
     pub unsafe fn launch_total(self, stream: &Stream, loss: Ptr<u8>) -> Result<()> {
         let Self { row_losses, rows, divisor, .. } = self;
-        let kernel = match self.logits.format() {
-            Format::F64 => &list::cross_entropy_f64::total,
-            _ => &list::cross_entropy_total::total,
-        };
+        let args = TotalLossArgs { row_losses, rows, divisor, loss };
         // SAFETY: the caller's conditions.
-        unsafe { stream.launch(kernel, 1, TotalLossArgs { row_losses, rows, divisor, loss }) }
+        unsafe { launch_total(stream, self.logits.format(), args) }
     }
+}
+
+/// Queues the sum of some losses, which are `f64` if `format` is, and otherwise `f32`.
+///
+/// # Safety
+/// The addresses were checked for `stream`, and earlier launches have written the losses.
+pub unsafe fn launch_total(stream: &Stream, format: Format, args: TotalLossArgs) -> Result<()> {
+    let kernel = match format {
+        Format::F64 => &list::cross_entropy_f64::total,
+        _ => &list::cross_entropy_total::total,
+    };
+    // SAFETY: the caller's conditions.
+    unsafe { stream.launch(kernel, 1, args) }
 }

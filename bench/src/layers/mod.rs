@@ -3,6 +3,7 @@
 mod attention;
 mod element_wise;
 mod linear;
+mod losses;
 mod rig;
 mod rows;
 
@@ -14,6 +15,7 @@ use crate::timer::Timer;
 pub fn run(timer: &mut Timer<'_>) -> Result<()> {
     let rig = &mut Rig::new(timer)?;
     rows::cross_entropy(rig)?;
+    losses::pointwise(rig)?;
     rows::norms(rig)?;
     rows::softmax(rig)?;
     linear::linear_cross_entropy(rig)?;

@@ -5,24 +5,10 @@ use fusedstep_kernels::list;
 use fusedstep_kernels::rules::cross_entropy::LossSettings;
 
 use crate::check::{self, Checker, Types};
-use crate::loss::{self, LossKernel, LossRows, NO_LABEL};
+use crate::loss::{self, LossKernel, LossRows, NO_LABEL, Reduction};
 use crate::memory::optional_tensors;
 use crate::ops::Scalar;
 use crate::{MaybeTensorMut, Result, Stream, TensorMut, TensorRef, View, ViewMut, rows, settings};
-
-/// How the rows' losses become one.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Reduction {
-    /// Their sum over the number of rows that are not ignored, or 0 if all are. The device counts
-    /// them, so nothing waits.
-    Mean,
-    /// Their sum.
-    Sum,
-    /// Their sum over this positive number. To accumulate gradients, give each micro-batch the count
-    /// of labels in all of them: the mean of their means is wrong when their counts differ.
-    DividedBy(f64),
-}
 
 /// Softmax and cross-entropy together, as in `torch.nn.CrossEntropyLoss`.
 ///
@@ -235,11 +221,7 @@ impl CrossEntropy {
         let is_share = (0.0..=1.0).contains(&smoothing);
         settings::require("label_smoothing", smoothing, is_share, "a number from 0 to 1")?;
         let cap = self.soft_cap.map(|cap| settings::positive("soft_cap", cap)).transpose()?;
-        let divisor = match self.reduction {
-            Reduction::Mean => None,
-            Reduction::Sum => Some(1.0),
-            Reduction::DividedBy(divisor) => Some(settings::positive("reduction", divisor)?),
-        };
+        let divisor = self.reduction.divisor()?;
         let settings = LossSettings {
             smoothing: smoothing as f32,
             z_loss: settings::non_negative("z_loss", self.z_loss)? as f32,

@@ -21,7 +21,7 @@ mod rotary;
 mod softmax;
 
 pub use attention::{Attention, AttentionBackward, AttentionForward, AttentionTensor, Strides};
-pub use cross_entropy::{CrossEntropy, CrossEntropyTensors, Reduction};
+pub use cross_entropy::{CrossEntropy, CrossEntropyTensors};
 pub use dense::{Dense, DenseBackward, DenseForward};
 pub use embedding::{Embedding, EmbeddingBackward, EmbeddingForward};
 pub use gated::{Gated, GatedBackward, GatedForward};
@@ -31,3 +31,5 @@ pub use linear_cross_entropy::{
 pub use normalization::{Normalization, NormalizationBackward, NormalizationForward};
 pub use rotary::{Rotary, RotaryTensors};
 pub use softmax::{Softmax, SoftmaxBackward, SoftmaxForward};
+
+pub use crate::loss::Reduction;

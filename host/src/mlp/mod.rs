@@ -20,7 +20,7 @@
 //! let mut mlp = Mlp::<f32>::new(&stream, network, max_batch, seed)?;
 //! let mut sgd = Optimizer::builder(&stream).group("all", Sgd::new(0.01), mlp.params()).build()?;
 //!
-//! // A batch of one, whose loss is the output itself. For a classifier, see `ops::CrossEntropy`.
+//! // A batch of one, whose loss is the output itself. `ops` has the usual losses.
 //! let x = Buffer::from_slice(&stream, &[1.0_f32, 2.0])?;
 //! let dy = Buffer::from_slice(&stream, &[1.0_f32])?;
 //! let before = mlp.forward(&stream, &x)?.to_vec(&stream)?;

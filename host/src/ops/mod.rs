@@ -5,6 +5,8 @@
 //! and rounded once. [`Scale`], [`zero`], and [`Step`] with Adam or Adagrad also take lists that
 //! are all `f64`, and compute in it.
 //!
+//! The losses, [`CrossEntropy`] and [`PointwiseLoss`], take single tensors and no plan.
+//!
 //! A *flag* is one `i32` on the device. Operations only ever raise it, to 1; clearing it is yours.
 //!
 //! The first use of an operation on a GPU compiles its kernels, and the driver may then wait for all
@@ -32,6 +34,7 @@ mod clip;
 mod cross_entropy;
 mod lamb_stages;
 mod norm;
+mod pointwise_loss;
 mod scalar;
 mod scale;
 mod step;
@@ -43,8 +46,11 @@ pub use clip::ClipGradNorm;
 pub use cross_entropy::{CrossEntropy, CrossEntropyTensors};
 pub use lamb_stages::{LambStage1, LambStage1Tensors, LambStage2, LambStage2Tensors};
 pub use norm::Norm;
+pub use pointwise_loss::{PointwiseLoss, PointwiseLossTensors};
 pub use scalar::{Scalar, StepNumber};
 pub use scale::{Scale, ScaleTensors};
 pub use step::{Step, StepTensors};
 pub use update_scale::UpdateScale;
 pub use zero::zero;
+
+pub use crate::loss::Reduction;

@@ -40,6 +40,7 @@ mod norm;
 #[cfg(feature = "layers")]
 mod normalization;
 mod pointer;
+mod pointwise_loss;
 mod ranks;
 mod residual;
 mod rotary;
@@ -71,6 +72,7 @@ pub use norm::*;
 #[cfg(feature = "layers")]
 pub use normalization::*;
 pub use pointer::*;
+pub use pointwise_loss::*;
 pub use ranks::*;
 pub use residual::*;
 pub use rotary::*;

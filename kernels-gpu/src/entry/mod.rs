@@ -24,6 +24,7 @@ pub mod muon;
 pub mod norm;
 #[cfg(feature = "layers")]
 pub mod normalization;
+pub mod pointwise_loss;
 pub mod prepare;
 pub mod ranks;
 #[cfg(feature = "layers")]

@@ -32,6 +32,7 @@ pub const AVERAGED_EIGHT_BIT: Bounds = EightBitTiling::bounds(4);
 /// is 5% slower, and four are no faster.
 pub type LinearTiling = Tiling<256, 4, 2>;
 pub const LINEAR: Bounds = LinearTiling::bounds(4);
+pub const LINEAR_F64: Bounds = LinearTiling::bounds(2);
 
 /// The element-wise layers read two or three tensors, and wait for no table first, so one pack of
 /// each keeps enough in flight.

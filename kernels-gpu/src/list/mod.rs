@@ -29,6 +29,7 @@ mod matrices;
 mod optimizers;
 #[cfg(feature = "muon")]
 mod orthogonalising;
+mod pointwise_losses;
 #[cfg(feature = "layers")]
 mod row_layers;
 mod tensor_lists;
@@ -51,6 +52,7 @@ families! {
     optimizers;
     #[cfg(feature = "muon")]
     orthogonalising;
+    pointwise_losses;
     #[cfg(feature = "layers")]
     row_layers;
     tensor_lists;

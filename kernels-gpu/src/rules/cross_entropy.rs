@@ -98,7 +98,7 @@ impl<R: Real> RowGradient<R> {
 
 /// `ln(1 + x)`, for a finite `x` above −1. A NaN passes through.
 #[inline(always)]
-fn ln_1p<R: Real>(x: R) -> R {
+pub(super) fn ln_1p<R: Real>(x: R) -> R {
     let sum = R::ONE + x;
     let rounded_away = x - (sum - R::ONE);
     ln(sum) + rounded_away / sum

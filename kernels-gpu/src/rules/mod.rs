@@ -20,6 +20,7 @@ pub mod norm;
 #[cfg(feature = "layers")]
 pub mod normalization;
 pub mod novograd;
+pub mod pointwise_loss;
 pub mod random;
 mod real;
 pub mod rotary;

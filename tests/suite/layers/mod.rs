@@ -1,7 +1,7 @@
 //! The transformer layers, each against a reference in `f64`.
 
 mod attention;
-mod checks;
+pub mod checks;
 mod cross_entropy;
 mod dense;
 mod embedding;

@@ -1,7 +1,9 @@
 //! The object with a loss, an optimizer and a graph.
 
 use fusedstep::mlp::{Activation, Mlp, Network};
-use fusedstep::ops::{self, CrossEntropy, CrossEntropyTensors};
+use fusedstep::ops::{
+    self, CrossEntropy, CrossEntropyTensors, PointwiseLoss, PointwiseLossTensors,
+};
 use fusedstep::{Adam, Buffer, DType, Graph, LossScale, Optimizer, Plan, Result, Sgd, Stream, f16};
 
 use super::{random, read, read_params, small};
@@ -74,6 +76,42 @@ fn a_replayed_step_learns_as_an_eager_one_does() -> Outcome {
         let [found, expected] = [&replayed, &eager].map(|run| read_params(&stream, &run.mlp));
         assert_same_bits("the parameters", &found, &expected);
         assert!(losses[7] < losses[0] / 2.0, "{losses:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_regression_and_a_click_model_each_train_in_one_graph() -> Outcome {
+    let stream = stream();
+    let x = random::<f16>(&stream, 30, &mut Values::new(0));
+    let targets = Buffer::from_slice(&stream, &[0.0_f32, 1.0, 1.0, 0.0, 1.0, 0.0])?;
+    for criterion in [
+        PointwiseLoss::mean_squared_error(),
+        PointwiseLoss::huber(0.5),
+        PointwiseLoss::binary_cross_entropy_with_logits(),
+    ] {
+        let network = Network::new(&[5, 16, 1], DType::F16)?.last_activation(Activation::None);
+        let mut mlp = Mlp::<f16>::new(&stream, network, 6, 1)?;
+        let mut optimizer = Optimizer::builder(&stream)
+            .group("all", Adam::new(0.05), mlp.params())
+            .loss_scale(LossScale::dynamic().initial(256.0).growth_interval(8))
+            .build()?;
+        let mut dy = Buffer::<f16>::zeroed(&stream, 6)?;
+        let mut loss = Buffer::<f32>::zeroed(&stream, 1)?;
+        let mut scratch = Buffer::zeroed(&stream, criterion.scratch_bytes(6)?)?;
+        let graph = Graph::capture(&device(), |stream| {
+            let y = mlp.forward(stream, &x)?;
+            let tensors = PointwiseLossTensors::new(y, &targets, &mut loss, &mut scratch);
+            criterion.run(stream, tensors.grad(&mut dy).loss_scale(optimizer.loss_scale()))?;
+            mlp.backward(stream, &x, &dy)?;
+            optimizer.step(stream, mlp.updates())
+        })?;
+        let mut losses = Vec::new();
+        for _ in 0..50 {
+            graph.launch(&stream)?;
+            losses.extend(loss.to_vec(&stream)?);
+        }
+        assert!(losses[49] < losses[0] / 4.0, "{criterion:?}: {losses:?}");
     }
     Ok(())
 }

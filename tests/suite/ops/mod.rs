@@ -6,6 +6,7 @@ mod cross_entropy;
 mod lamb_stages;
 mod missing;
 mod norm;
+mod pointwise_loss;
 mod refusals;
 mod scale;
 mod step;
