@@ -25,6 +25,7 @@ PARTS = {
         "[1024, 1] batch 32768 float32",
         "[65536, 1] batch 64 float16",
         "[128, 128, 128, 128] batch 262144 float16",
+        "[32, 64, 64, 16] batch 262144 float16",
         "[1024, 4096, 1024] batch 8192 bfloat16",
         "[1024, 4096, 1024] batch 8192 float16 gelu",
         "[480, 1024, 1024, 512, 256, 1] batch 8192 float32 tf32",
@@ -85,6 +86,12 @@ class ReluNetwork:
             x = y
         return kept
 
+    def infer(self) -> Tensor:
+        x = self.x
+        for w, b in zip(self.weights, self.biases, strict=True):
+            x, _ = self.layer(x, w, b)
+        return x
+
     def both(self) -> None:
         d = self.dy
         for (x, saved), w in zip(reversed(self.forward()), reversed(self.weights), strict=True):
@@ -125,4 +132,5 @@ def run(recorder: Recorder, work: Work) -> None:
         for peer, (forward, both) in peers.items():
             recorder.measure(str(work), "mlp-forward", peer, forward, flops=flops, unroll=4)
             recorder.measure(str(work), "mlp-both", peer, both, flops=3 * flops, unroll=4)
+        recorder.measure(str(work), "mlp-inference", "torch", network.infer, flops=flops, unroll=4)
     torch.backends.cuda.matmul.allow_tf32 = False

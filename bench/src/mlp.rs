@@ -6,7 +6,10 @@ use std::iter::zip;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
-use fusedstep::mlp::{Activation, Backward, Forward, Linear, MlpBackward, MlpForward, Network};
+use fusedstep::mlp::{
+    Activation, Backward, Forward, Inference, Linear, MlpBackward, MlpForward, MlpInference,
+    Network,
+};
 use fusedstep::{Buffer, DType, Float, Stream, bf16, f16};
 
 use crate::data::Normal;
@@ -27,6 +30,7 @@ pub const MORE: &[&str] = &[
     "[1024, 1] batch 32768 float32",
     "[65536, 1] batch 64 float16",
     "[128, 128, 128, 128] batch 262144 float16",
+    "[32, 64, 64, 16] batch 262144 float16",
     "[1024, 4096, 1024] batch 8192 bfloat16",
     "[1024, 4096, 1024] batch 8192 float16 gelu",
     "[480, 1024, 1024, 512, 256, 1] batch 8192 float32 tf32",
@@ -106,6 +110,11 @@ fn measure<T: Float>(timer: &mut Timer<'_>, normal: &mut Normal, work: &Work) ->
     timer.measure_flops(case("mlp-both"), 3 * flops, |stream| {
         tensors.forward(stream, work)?;
         tensors.backward(stream, work)
+    })?;
+    // The least that inference can move is its input and its output.
+    let bytes = (tensors.x.len() + tensors.y.len()) * size_of::<T>();
+    timer.measure_flops(Case { bytes, ..case("mlp-inference") }, flops, |stream| {
+        tensors.infer(stream, work)
     })
 }
 
@@ -116,6 +125,7 @@ struct Tensors<T: Float> {
     dx: Buffer<T>,
     reserved: Buffer<T>,
     workspace: Buffer<T>,
+    scratch: Buffer<u8>,
     /// Each layer's weight and bias.
     parameters: Vec<[Buffer<T>; 2]>,
     grads: Vec<[Buffer<T>; 2]>,
@@ -140,6 +150,7 @@ impl<T: Float> Tensors<T> {
             dx: zeros(x_len)?,
             reserved: zeros(network.reserved_len(*batch)?)?,
             workspace: zeros(network.workspace_len(*batch)?)?,
+            scratch: Buffer::zeroed(stream, MlpInference::new(network, *batch).scratch_bytes()?)?,
             parameters,
             grads,
         })
@@ -150,6 +161,12 @@ impl<T: Float> Tensors<T> {
         let tensors = Forward { x: (&*x).into(), y: y.into(), reserved: reserved.into() };
         let layers = parameters.iter().map(|[weight, bias]| Linear::new(weight).bias(bias));
         MlpForward::new(&work.network, work.batch).run(stream, tensors, layers)
+    }
+
+    fn infer(&mut self, stream: &Stream, work: &Work) -> fusedstep::Result<()> {
+        let tensors = Inference::new(&self.x, &mut self.y, &mut self.scratch);
+        let layers = self.parameters.iter().map(|[weight, bias]| Linear::new(weight).bias(bias));
+        MlpInference::new(&work.network, work.batch).run(stream, tensors, layers)
     }
 
     fn backward(&mut self, stream: &Stream, work: &Work) -> fusedstep::Result<()> {

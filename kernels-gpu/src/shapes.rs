@@ -165,5 +165,21 @@ pub(crate) const fn narrow(width: u32, backward: bool) -> Bounds {
     Bounds::new(THREADS, narrow_blocks(width, backward), bytes)
 }
 
+/// The rows that a warp takes at once in a narrow network's inference. With 16, reading the weights
+/// from shared memory would take longer than multiplying by them. Chosen by counting, not measured.
+pub const INFERENCE_ROWS: u32 = 32;
+
+/// The layers whose weights a block of that kernel holds: 64 KiB at the lesser width, and 96 at the
+/// greater.
+pub const fn inference_layers(width: u32) -> u32 {
+    if width > NARROW_WIDTHS[0] { 3 } else { 8 }
+}
+
+/// At the greater width, a layer's inputs and outputs need all the registers.
+pub(crate) const fn inference(width: u32) -> Bounds {
+    let blocks = if width > NARROW_WIDTHS[0] { 1 } else { 2 };
+    Bounds::new(THREADS, blocks, inference_layers(width) * 2 * width * width)
+}
+
 /// For the kernels that have no tile in shared memory.
 pub(crate) const DIRECT: Bounds = Bounds::new(THREADS, 3, 0);

@@ -7,8 +7,8 @@ use fusedstep_kernels::abi::{Matrix, Operand};
 use super::layer::LayerMatrices;
 use super::network::{Network, checked_batch};
 use super::passes::Pass;
-use super::space::{Reserved, Workspace};
-use super::tensors::{Backward, Forward, Linear};
+use super::space::{Relay, Reserved, Workspace};
+use super::tensors::{Backward, Forward, Inference, Linear};
 use crate::check::{Access, Checker, Footprint, Label, Len, each_of};
 use crate::{Error, Result, Stream, TensorMut, TensorRef};
 
@@ -53,15 +53,28 @@ impl Binder {
     ) -> Result<()> {
         let mut call = self.call(stream, network, batch)?;
         let reserved = call.activations(x, y.0, reserved.0, Access::Write)?;
-        each_of(layers, network.layers(), |index, Linear { weight, bias }| {
-            call.binder.layers[index].weight =
-                call.weight("weight", index, weight, Access::Read)?;
-            call.binder.layers[index].forward.epilogue.bias =
-                call.bias("bias", index, bias, Access::Read)?;
-            Ok(())
-        })?;
+        call.parameters(layers)?;
         // SAFETY: the activations and parameters were checked above, and `finish` checks overlap.
         unsafe { call.finish()?.forward(&reserved) }
+    }
+
+    pub fn infer<'t>(
+        &mut self,
+        stream: &Stream,
+        network: &Network,
+        batch: usize,
+        Inference { x, y, scratch }: Inference<'t>,
+        layers: impl IntoIterator<Item = Linear<TensorRef<'t>>>,
+    ) -> Result<()> {
+        let mut call = self.call(stream, network, batch)?;
+        let x = call.rows("x", x, 0, Access::Read)?;
+        let y = call.rows("y", y.0, network.layers(), Access::Write)?;
+        let start = call.checker().scratch(scratch, network.inference_bytes(batch)?)?;
+        let relay = Relay::new(network, call.batch, start.address());
+        call.chain([x, y], |layer| [relay.output(layer), None]);
+        call.parameters(layers)?;
+        // SAFETY: every tensor was checked above, and `finish` checks overlap.
+        unsafe { call.finish()?.infer(&relay) }
     }
 
     pub fn backward<'t>(
@@ -112,7 +125,7 @@ struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    /// Starts the list of layers, with each one's input and output.
+    /// Checks the tensors that the forward and backward passes share, and starts the list of layers.
     fn activations(
         &mut self,
         x: TensorRef<'_>,
@@ -121,14 +134,22 @@ impl<'a> Call<'a> {
         access: Access,
     ) -> Result<Reserved<'a>> {
         let network = self.network;
-        let mut input = self.rows("x", x, 0, Access::Read)?;
+        let x = self.rows("x", x, 0, Access::Read)?;
         let y = self.rows("y", y, network.layers(), access)?;
         let len = network.reserved_len(self.batch as usize)?;
         let start = self.at_least("reserved", reserved, len, access)?;
         let mut reserved = Reserved::new(network, self.batch, start);
+        self.chain([x, y], |layer| reserved.take(layer));
+        Ok(reserved)
+    }
+
+    /// Starts the list of layers, with each one's input and output. `place` gives a hidden layer's
+    /// output, and any layer's slopes.
+    fn chain(&mut self, [x, y]: [Matrix; 2], mut place: impl FnMut(usize) -> [Option<Matrix>; 2]) {
+        let (network, mut input) = (self.network, x);
         self.binder.layers.clear();
         for index in 0..network.layers() {
-            let [hidden, slopes] = reserved.take(index);
+            let [hidden, slopes] = place(index);
             let output = hidden.unwrap_or(y);
             self.binder.layers.push(LayerMatrices::new(
                 network.activation_of(index),
@@ -138,7 +159,20 @@ impl<'a> Call<'a> {
             ));
             input = output;
         }
-        Ok(reserved)
+    }
+
+    /// Adds each layer's weight and bias to that list.
+    fn parameters<'t>(
+        &mut self,
+        layers: impl IntoIterator<Item = Linear<TensorRef<'t>>>,
+    ) -> Result<()> {
+        each_of(layers, self.network.layers(), |index, Linear { weight, bias }| {
+            self.binder.layers[index].weight =
+                self.weight("weight", index, weight, Access::Read)?;
+            self.binder.layers[index].forward.epilogue.bias =
+                self.bias("bias", index, bias, Access::Read)?;
+            Ok(())
+        })
     }
 
     /// A matrix with a row for each sample, as wide as `widths()[position]`.
@@ -215,11 +249,12 @@ impl<'a> Call<'a> {
         len: Len,
         access: Access,
     ) -> Result<u64> {
-        let Binder { footprint, names, .. } = self.binder;
-        let mut checker = Checker::new(self.stream, footprint, names);
-        checker
-            .tensor(label, tensor, self.network.dtype().into(), len, access)
-            .map(Operand::address)
+        let types = self.network.dtype().into();
+        self.checker().tensor(label, tensor, types, len, access).map(Operand::address)
+    }
+
+    fn checker(&mut self) -> Checker<'_> {
+        Checker::new(self.stream, &mut self.binder.footprint, &self.binder.names)
     }
 
     fn describe(&self, label: Label) -> String {

@@ -30,7 +30,7 @@
 //! # Ok::<(), fusedstep::Error>(())
 //! ```
 //!
-//! [`MlpForward`] and [`MlpBackward`] run a network on the caller's buffers:
+//! [`MlpForward`], [`MlpBackward`] and [`MlpInference`] run a network on the caller's buffers:
 //!
 //! ```
 //! use fusedstep::mlp::{Forward, Linear, MlpForward, Network};
@@ -65,5 +65,5 @@ mod tensors;
 
 pub use network::{Activation, Network};
 pub use object::Mlp;
-pub use ops::{MlpBackward, MlpForward};
-pub use tensors::{Backward, Forward, Linear};
+pub use ops::{MlpBackward, MlpForward, MlpInference};
+pub use tensors::{Backward, Forward, Inference, Linear};

@@ -1,11 +1,11 @@
-//! Passes that run all the layers in one kernel.
+//! Passes that run many layers in one kernel.
 
 use fusedstep_kernels::abi::{
     Format, Identity, Matrix, NarrowArgs, NarrowLayer, Partials, ReduceArgs,
 };
 use fusedstep_kernels::kernel::Kernel;
 use fusedstep_kernels::list;
-use fusedstep_kernels::shapes::{NARROW_WIDTHS, narrow_rows};
+use fusedstep_kernels::shapes::{INFERENCE_ROWS, NARROW_WIDTHS, inference_layers, narrow_rows};
 
 use super::layer::LayerMatrices;
 use super::network::Network;
@@ -68,7 +68,8 @@ impl Narrow {
         [dy, dx]: [Matrix; 2],
         workspace: &Workspace<'_>,
     ) -> Result<()> {
-        let blocks = self.resident_blocks(stream.device()).min(workspace.narrow_slices(self.width));
+        let blocks = resident_blocks(self.backward, stream.device())
+            .min(workspace.narrow_slices(self.width));
         let mut args = NarrowArgs { dy, dx, ..args(layers) };
         for (layer, partials) in args.layers.iter_mut().zip(workspace.narrow_partials(self.width)) {
             layer.partials = partials;
@@ -88,15 +89,54 @@ impl Narrow {
         }
         Ok(())
     }
+}
 
-    /// The blocks of the backward kernel that the device holds at once. Registers set one limit, and
-    /// on consumer cards shared memory sets a lower one.
-    fn resident_blocks(&self, device: &Device) -> u32 {
-        let (bounds, abilities) = (self.backward.entry.bounds, device.backend().abilities());
-        let fitting = abilities.shared_bytes_per_multiprocessor
-            / (bounds.shared_bytes + RESERVED_SHARED_BYTES);
-        fitting.clamp(1, bounds.min_blocks) * abilities.multiprocessors
+/// A narrow network's kernel for inference. It stands apart so that a program which only trains, or
+/// only infers, embeds only its own kernels.
+pub struct NarrowInference {
+    width: u32,
+    kernel: &'static Kernel<NarrowArgs>,
+}
+
+impl NarrowInference {
+    /// `None` if the network runs layer by layer.
+    pub fn of(network: &Network) -> Option<Self> {
+        let width = network.narrow_width()?;
+        let kernel = match (width == NARROW_WIDTHS[0], network.format == Format::F16) {
+            (true, true) => &list::inference_64_f16::layers,
+            (true, false) => &list::inference_64_bf16::layers,
+            (false, true) => &list::inference_128_f16::layers,
+            (false, false) => &list::inference_128_bf16::layers,
+        };
+        Some(Self { width, kernel })
     }
+
+    pub fn load(&self, device: &Device) -> Result<()> {
+        device.backend().load(&self.kernel.entry)
+    }
+
+    /// Each launch runs as many layers as shared memory has room for.
+    ///
+    /// # Safety
+    /// As for [`Narrow::forward`], but only the last layer of each launch needs an output.
+    pub unsafe fn launch(&self, stream: &Stream, layers: &[LayerMatrices]) -> Result<()> {
+        let tiles = layers[0].x.rows.div_ceil(INFERENCE_ROWS);
+        let blocks = resident_blocks(self.kernel, stream.device()).min(tiles);
+        for layers in layers.chunks(inference_layers(self.width) as usize) {
+            // SAFETY: the caller's conditions.
+            unsafe { stream.launch(self.kernel, blocks, args(layers)) }?;
+        }
+        Ok(())
+    }
+}
+
+/// The blocks of a kernel that the device holds at once. Registers set one limit, and on consumer
+/// cards shared memory sets a lower one.
+fn resident_blocks(kernel: &Kernel<NarrowArgs>, device: &Device) -> u32 {
+    let (bounds, abilities) = (kernel.entry.bounds, device.backend().abilities());
+    let fitting =
+        abilities.shared_bytes_per_multiprocessor / (bounds.shared_bytes + RESERVED_SHARED_BYTES);
+    fitting.clamp(1, bounds.min_blocks) * abilities.multiprocessors
 }
 
 /// The argument of a forward pass.

@@ -8,13 +8,13 @@ use fusedstep_kernels::rules::activation::Activation;
 use super::bind::Binder;
 use super::file::OtherTensors;
 use super::parameters::Parameters;
-use super::{Backward, Forward, Network, file, init, passes};
+use super::{Backward, Forward, Inference, MlpInference, Network, file, init, passes};
 use crate::memory::Arena;
 use crate::{Error, Float, Result, Stream, TensorMut, TensorRef, Update, View, ViewMut, settings};
 
 /// A [`Network`] with all the memory that training it needs. See the [module's example](super).
 ///
-/// Neither pass waits or allocates, so both can be captured in a [`Graph`](crate::Graph).
+/// No pass waits or allocates, so each can be captured in a [`Graph`](crate::Graph).
 ///
 /// Its parameters are named `LAYER.weight` and `LAYER.bias`. Every list of them, or of their
 /// gradients, has the weights from the first layer to the last, and then the biases.
@@ -51,6 +51,9 @@ impl<T: Float> Mlp<T> {
         }
         let (reserved, workspace) =
             (network.reserved_len(max_batch)?, network.workspace_len(max_batch)?);
+        // Inference borrows the workspace, which holds nothing between calls.
+        let inference = MlpInference::new(&network, max_batch).scratch_bytes()?;
+        let workspace = workspace.max(inference.div_ceil(T::DTYPE.size()));
         let lengths = [max_batch * network.widths()[network.layers()], reserved, workspace];
         let space = lengths.into_iter().map(|len| (T::DTYPE, len));
         let space = Arena::zeroed_as(stream, "an MLP's activations", space)?;
@@ -105,9 +108,6 @@ impl<T: Float> Mlp<T> {
     ) -> Result<View<'_, T>> {
         let x = x.into();
         let batch = self.rows_of(x)?;
-        if batch > self.max_batch {
-            return Err(Error::TooLarge { what: "the batch", limit: self.max_batch as u64 });
-        }
         let Self { network, params, space, binder, .. } = self;
         let tensors = Forward {
             x,
@@ -117,6 +117,24 @@ impl<T: Float> Mlp<T> {
         binder.forward(stream, network, batch, tensors, params.layers())?;
         self.last_forward = Some((batch, x.region.address));
         Ok(self.output())
+    }
+
+    /// Queues a forward pass that writes its output to `y`, and keeps nothing for a backward pass.
+    /// It leaves [`output`](Self::output) alone, and may come between `forward` and `backward`.
+    ///
+    /// # Errors
+    /// As for [`forward`](Self::forward).
+    pub fn infer<'t>(
+        &mut self,
+        stream: &Stream,
+        x: impl Into<TensorRef<'t>>,
+        y: impl Into<TensorMut<'t>>,
+    ) -> Result<()> {
+        let x = x.into();
+        let batch = self.rows_of(x)?;
+        let Self { network, params, space, binder, .. } = self;
+        let scratch = ViewMut::new(space.tensor(WORKSPACE).region.as_bytes());
+        binder.infer(stream, network, batch, Inference { x, y: y.into(), scratch }, params.layers())
     }
 
     /// The output of the last call of [`forward`](Self::forward), and empty before the first.
@@ -188,7 +206,10 @@ impl<T: Float> Mlp<T> {
             let (tensor, expected) = (format!("`x`, in rows of {width},"), found / width * width);
             return Err(Error::LengthMismatch { tensor, found, expected: expected.max(width) });
         }
-        Ok(found / width)
+        match found / width {
+            batch if batch <= self.max_batch => Ok(batch),
+            _ => Err(Error::TooLarge { what: "the batch", limit: self.max_batch as u64 }),
+        }
     }
 
     /// Every parameter with its name, for [`OptimizerBuilder::group`](crate::OptimizerBuilder::group).

@@ -2,8 +2,8 @@
 
 use super::bind::Binder;
 use super::network::Network;
-use super::tensors::{Backward, Forward, Linear};
-use crate::{Result, Stream, TensorMut, TensorRef};
+use super::tensors::{Backward, Forward, Inference, Linear};
+use crate::{Result, Stream, TensorMut, TensorRef, check};
 
 /// The forward pass of a [`Network`].
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +30,58 @@ impl<'a> MlpForward<'a> {
         Binder::with_spare(network, |binder| {
             binder.forward(stream, network, batch, tensors, layers)
         })
+    }
+}
+
+/// A forward pass of a [`Network`] that keeps nothing for a backward one. On aligned tensors it gives
+/// the same bits as [`MlpForward`].
+///
+/// ```
+/// use fusedstep::mlp::{Inference, Linear, MlpInference, Network};
+/// use fusedstep::{Buffer, DType, Device, Stream};
+///
+/// let stream = Stream::new(&Device::emulator())?;
+/// let network = Network::new(&[2, 1], DType::F32)?.bias(false);
+/// let weight = Buffer::from_slice(&stream, &[3.0_f32, -1.0])?;
+/// let x = Buffer::from_slice(&stream, &[1.0_f32, 2.0, 0.0, 1.0])?;
+/// let mut y = Buffer::<f32>::zeroed(&stream, 2)?;
+///
+/// let inference = MlpInference::new(&network, 2);
+/// let mut scratch = Buffer::zeroed(&stream, inference.scratch_bytes()?)?;
+/// inference.run(&stream, Inference::new(&x, &mut y, &mut scratch), [Linear::new(&weight)])?;
+/// assert_eq!(y.to_vec(&stream)?, [1.0, 0.0]);
+/// # Ok::<(), fusedstep::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use = "an operation does nothing until it is run"]
+pub struct MlpInference<'a> {
+    network: &'a Network,
+    batch: usize,
+}
+
+impl<'a> MlpInference<'a> {
+    /// For `batch` rows, which may be 0.
+    pub fn new(network: &'a Network, batch: usize) -> Self {
+        Self { network, batch }
+    }
+
+    /// The scratch that it needs, which is also enough for any smaller batch.
+    ///
+    /// # Errors
+    /// As for [`Network::reserved_len`].
+    pub fn scratch_bytes(&self) -> Result<usize> {
+        self.network.inference_bytes(self.batch).map(check::scratch_bytes)
+    }
+
+    /// Queues the operation, given each layer's parameters from the first to the last.
+    pub fn run<'t>(
+        self,
+        stream: &Stream,
+        tensors: Inference<'t>,
+        layers: impl IntoIterator<Item = Linear<TensorRef<'t>>>,
+    ) -> Result<()> {
+        let Self { network, batch } = self;
+        Binder::with_spare(network, |binder| binder.infer(stream, network, batch, tensors, layers))
     }
 }
 

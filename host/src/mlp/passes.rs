@@ -9,11 +9,11 @@ use fusedstep_kernels::rules::activation::Activation;
 use fusedstep_kernels::shapes::THREADS;
 
 use super::layer::LayerMatrices;
-use super::narrow::Narrow;
+use super::narrow::{Narrow, NarrowInference};
 use super::network::Network;
-use super::space::{Reserved, Workspace};
+use super::space::{Relay, Reserved, Workspace};
 use crate::dense::DenseKernels;
-use crate::gemm::Gemm;
+use crate::gemm::{Gemm, SplitK};
 use crate::{Device, Result, Stream};
 
 /// For every unsafe method: the matrices that it uses, in `layers` or passed in, are live, on the
@@ -26,7 +26,8 @@ pub struct Pass<'a> {
 
 /// Compiles now every kernel that a batch of `network` may come to use.
 pub fn load_kernels(device: &Device, network: &Network) -> Result<()> {
-    if let Some(narrow) = Narrow::of(network) {
+    if let Some((narrow, inference)) = Narrow::of(network).zip(NarrowInference::of(network)) {
+        inference.load(device)?;
         return narrow.load(device);
     }
     device.backend().load(&output_grad(network.format).entry)?;
@@ -51,14 +52,30 @@ impl Pass<'_> {
     pub unsafe fn forward(&self, reserved: &Reserved<'_>) -> Result<()> {
         // SAFETY: the type's conditions, and the reserved space has each layer's split-K scratch.
         unsafe {
-            if let Some(narrow) = Narrow::of(self.network) {
-                return narrow.forward(self.stream, self.layers);
+            match Narrow::of(self.network) {
+                Some(narrow) => narrow.forward(self.stream, self.layers),
+                None => self.forward_gemms(|layer| reserved.split_k(layer)),
             }
-            let kernels = gemms(self.network).forward;
-            for (index, layer) in self.layers.iter().enumerate() {
-                let gemm = Gemm::new([layer.x, layer.weight], layer.forward);
-                Gemm { split_k: reserved.split_k(index), ..gemm }.launch(self.stream, &kernels)?;
+        }
+    }
+
+    /// The layers' outputs are where `relay` put them, and they have no slopes.
+    pub unsafe fn infer(&self, relay: &Relay<'_>) -> Result<()> {
+        // SAFETY: the type's conditions. No launch writes the matrix that it reads.
+        unsafe {
+            match NarrowInference::of(self.network) {
+                Some(narrow) => narrow.launch(self.stream, self.layers),
+                None => self.forward_gemms(|layer| relay.split_k(layer)),
             }
+        }
+    }
+
+    unsafe fn forward_gemms(&self, split_k: impl Fn(usize) -> SplitK) -> Result<()> {
+        let kernels = gemms(self.network).forward;
+        for (index, layer) in self.layers.iter().enumerate() {
+            let gemm = Gemm::new([layer.x, layer.weight], layer.forward);
+            // SAFETY: the type's conditions, which also cover each layer's split-K scratch.
+            unsafe { Gemm { split_k: split_k(index), ..gemm }.launch(self.stream, &kernels) }?;
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
-//! What lies where in the reserved space and the workspace. None of it depends on the device.
+//! What lies where in the reserved space, the workspace and inference's scratch. None of it depends
+//! on the device.
 
 use fusedstep_kernels::abi::{Matrix, Partials};
-use fusedstep_kernels::shapes::narrow_rows;
+use fusedstep_kernels::shapes::{inference_layers, narrow_rows};
 
 use super::network::{Network, checked_batch};
 use crate::dense::Splits;
@@ -49,6 +50,13 @@ impl Network {
         Ok(end.bytes("the workspace, in bytes,")? / self.dtype().size())
     }
 
+    /// The aligned scratch that inference needs.
+    pub(super) fn inference_bytes(&self, batch: usize) -> Result<usize> {
+        let Relay { batch, mut rest, .. } = Relay::new(self, checked_batch(batch)?, 0);
+        rest.skip(self.most_split_bytes(batch, |splits| splits.forward.bytes));
+        rest.bytes("the scratch, in bytes,")
+    }
+
     fn splits(&self, start: Cursor, layer: usize, batch: u32) -> Splits {
         let [outputs, inputs] = self.shape(layer);
         Splits::new((start, SPLIT_LIMITS), self.format, [batch, inputs, outputs], self.has_bias())
@@ -90,6 +98,60 @@ impl<'a> Reserved<'a> {
     }
 }
 
+/// Inference's scratch: two matrices that take turns to carry one launch's output to the next, and
+/// then split-K scratch.
+pub struct Relay<'a> {
+    network: &'a Network,
+    batch: u32,
+    layers_per_launch: usize,
+    /// Where the output of even launches goes, and that of odd ones.
+    outputs: [Cursor; 2],
+    rest: Cursor,
+}
+
+impl<'a> Relay<'a> {
+    /// `address` is aligned.
+    pub fn new(network: &'a Network, batch: u32, address: u64) -> Self {
+        let layers_per_launch = network.narrow_width().map_or(1, inference_layers) as usize;
+        let hidden = network.widths()[..network.layers()].iter().step_by(layers_per_launch).skip(1);
+        let mut rest = Cursor { address };
+        let outputs = alternating(&mut rest, network, batch, hidden);
+        Self { network, batch, layers_per_launch, outputs, rest }
+    }
+
+    /// A hidden layer's output, which is absent if it never leaves the chip.
+    pub fn output(&self, layer: usize) -> Option<Matrix> {
+        let Self { network, batch, layers_per_launch, .. } = *self;
+        (layer + 1 < network.layers()).then(|| {
+            let mut start = self.outputs[layer / layers_per_launch % 2];
+            match (layer + 1).is_multiple_of(layers_per_launch) {
+                true => start.matrix([batch, network.shape(layer)[0]], network.format.size()),
+                false => Matrix::ABSENT,
+            }
+        })
+    }
+
+    /// For a layer's GEMM.
+    pub fn split_k(&self, layer: usize) -> SplitK {
+        self.network.splits(self.rest, layer, self.batch).forward
+    }
+}
+
+/// Makes room for two matrices of `batch` rows: one for the first, third and so on of `widths`, and
+/// one for the others.
+fn alternating<'w>(
+    cursor: &mut Cursor,
+    network: &Network,
+    batch: u32,
+    widths: impl Iterator<Item = &'w usize> + Clone,
+) -> [Cursor; 2] {
+    [0, 1].map(|parity| {
+        let widest = widths.clone().skip(parity).step_by(2).max();
+        let shape = [batch, widest.map_or(0, |&width| width as u32)];
+        Cursor { address: cursor.matrix(shape, network.format.size()).address }
+    })
+}
+
 /// Layer by layer, it holds two `dZ` and split-K scratch. With all layers in one kernel, it holds
 /// every layer's partial sums instead.
 pub struct Workspace<'a> {
@@ -104,11 +166,7 @@ impl<'a> Workspace<'a> {
     /// This goes through all the layers once, so that no later question has to.
     pub fn new(network: &'a Network, batch: u32, address: u64) -> Self {
         let mut cursor = Cursor { address }.aligned();
-        let dz = [0, 1].map(|parity| {
-            let widest = network.widths().iter().skip(1 + parity).step_by(2).max();
-            let shape = [batch, widest.map_or(0, |&width| width as u32)];
-            Cursor { address: cursor.matrix(shape, network.format.size()).address }
-        });
+        let dz = alternating(&mut cursor, network, batch, network.widths()[1..].iter());
         Self { network, batch, dz, split_k: cursor }
     }
 

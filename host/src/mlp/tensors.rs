@@ -1,6 +1,6 @@
 //! The tensors that a pass is given.
 
-use crate::{TensorMut, TensorRef};
+use crate::{TensorMut, TensorRef, ViewMut};
 
 /// One layer's weight and bias, or their gradients.
 #[derive(Clone, Copy, Debug)]
@@ -51,4 +51,25 @@ pub struct Backward<'a> {
     /// Scratch, whose contents do not matter: at least
     /// [`Network::workspace_len`](super::Network::workspace_len).
     pub workspace: TensorMut<'a>,
+}
+
+/// A batch's tensors, for a pass that keeps nothing.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Inference<'a> {
+    pub(super) x: TensorRef<'a>,
+    pub(super) y: TensorMut<'a>,
+    pub(super) scratch: ViewMut<'a, u8>,
+}
+
+impl<'a> Inference<'a> {
+    /// `x` is batch × the first width, and `y` receives batch × the last. `scratch` has at least
+    /// [`MlpInference::scratch_bytes`](super::MlpInference::scratch_bytes).
+    pub fn new(
+        x: impl Into<TensorRef<'a>>,
+        y: impl Into<TensorMut<'a>>,
+        scratch: impl Into<ViewMut<'a, u8>>,
+    ) -> Self {
+        Self { x: x.into(), y: y.into(), scratch: scratch.into() }
+    }
 }

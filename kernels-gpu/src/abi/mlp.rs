@@ -38,6 +38,9 @@ pub struct NarrowLayer {
 
 /// A pass over all the layers of a network that is no wider than its kernel allows. Going forward,
 /// there is a block for each tile of rows. Going backward, from 1 to that many blocks share them out.
+///
+/// Inference takes any number of blocks, and at most [`inference_layers`](crate::shapes::inference_layers)
+/// layers. It uses only the last one's `y`.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct NarrowArgs {

@@ -26,6 +26,7 @@ mod layers;
 #[cfg(feature = "layers")]
 mod linear_layers;
 mod matrices;
+mod narrow_inference;
 mod optimizers;
 #[cfg(feature = "muon")]
 mod orthogonalising;
@@ -49,6 +50,7 @@ families! {
     #[cfg(feature = "layers")]
     linear_layers;
     matrices;
+    narrow_inference;
     optimizers;
     #[cfg(feature = "muon")]
     orthogonalising;

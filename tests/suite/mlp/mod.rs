@@ -5,6 +5,7 @@ mod case;
 mod edges;
 mod exact;
 mod huge;
+mod inference;
 mod inputs;
 mod interval;
 #[cfg(feature = "cuda")]

@@ -84,6 +84,28 @@ fn every_batch_matches_the_stateless_passes() -> Outcome {
 }
 
 #[test]
+fn inference_matches_the_forward_pass_and_does_not_disturb_training() -> Outcome {
+    let (stream, mut values) = (stream(), Values::new(0));
+    for widths in [&[5, 17, 3][..], &[5, 72, 72, 72, 72, 3], &[5, 131, 9, 3]] {
+        let mut mlp = small::<f16>(&stream, widths, 1);
+        let [x, dy, mut dx, other, mut y, too_many] =
+            [10, 6, 10, 40, 24, 45].map(|len| random::<f16>(&stream, len, &mut values));
+        let expected_y = read(&stream, [mlp.forward(&stream, &other)?]);
+        let expected = stateless(&stream, &mlp, &x, &dy)?;
+
+        mlp.forward(&stream, &x)?;
+        mlp.infer(&stream, &other, &mut y)?;
+        assert_refused!(mlp.infer(&stream, &too_many, &mut y), TooLarge, "the batch exceeds 8");
+        assert_refused!(mlp.infer(&stream, &x, &mut y), LengthMismatch, "`y`");
+        mlp.backward_with_input_grad(&stream, &x, &dy, &mut dx)?;
+        let found = read(&stream, [mlp.output(), dx.view()].into_iter().chain(mlp.grads()));
+        assert_same_bits(format!("training {widths:?}"), &found, &expected);
+        assert_same_bits(format!("`y` of {widths:?}"), &read(&stream, [y.view()]), &expected_y);
+    }
+    Ok(())
+}
+
+#[test]
 fn named_parameters_give_a_worked_example() -> Outcome {
     let stream = stream();
     let mut mlp = small::<f32>(&stream, &[2, 2, 1], 0);

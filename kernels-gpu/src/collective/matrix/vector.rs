@@ -45,6 +45,16 @@ impl<T: Stored> Vector<T> {
     pub const ZERO: Self = Self([0; 4], PhantomData);
 
     #[inline(always)]
+    pub fn from_words(words: [u32; 4]) -> Self {
+        Self(words, PhantomData)
+    }
+
+    #[inline(always)]
+    pub fn words(self) -> [u32; 4] {
+        self.0
+    }
+
+    #[inline(always)]
     pub fn values(self) -> Values<T> {
         Pack::from_words(self.0).decode(T::STORED_AS)
     }

@@ -124,7 +124,7 @@ pub unsafe fn backward<
 /// # Safety
 /// `index` is below [`NarrowArgs::depth`], and `args` is the kernel's argument.
 #[inline(always)]
-unsafe fn layer(args: &NarrowArgs, index: u32) -> NarrowLayer {
+pub(super) unsafe fn layer(args: &NarrowArgs, index: u32) -> NarrowLayer {
     let offset = offset_of!(NarrowArgs, layers) + index as usize * size_of::<NarrowLayer>();
     // SAFETY: the caller's conditions.
     unsafe { argument::read(args, offset) }
@@ -141,7 +141,7 @@ unsafe fn input(args: &NarrowArgs, index: u32) -> Matrix {
 /// The thread's index, hidden from the optimiser so that addresses derived from it are computed again
 /// for each layer. Kept in registers, they would spill.
 #[inline(always)]
-fn rank() -> u32 {
+pub(super) fn rank() -> u32 {
     afresh(thread::thread_idx_x())
 }
 
@@ -196,7 +196,7 @@ unsafe fn map_vectors<T: Stored>(
 /// # Safety
 /// Every thread of the block makes this call.
 #[inline(always)]
-unsafe fn finish_filling() {
+pub(super) unsafe fn finish_filling() {
     copy::commit();
     copy::wait::<0>();
     // SAFETY: the caller's condition.
