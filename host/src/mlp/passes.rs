@@ -8,12 +8,13 @@ use fusedstep_kernels::list;
 use fusedstep_kernels::rules::activation::Activation;
 use fusedstep_kernels::shapes::THREADS;
 
+use super::gemm_scratch::GemmScratch;
 use super::layer::LayerMatrices;
 use super::narrow::{Narrow, NarrowInference};
 use super::network::Network;
 use super::space::{Relay, Reserved, Workspace};
 use crate::dense::DenseKernels;
-use crate::gemm::{Gemm, SplitK};
+use crate::gemm::Gemm;
 use crate::{Device, Result, Stream};
 
 /// For every unsafe method: the matrices that it uses, in `layers` or passed in, are live, on the
@@ -54,7 +55,7 @@ impl Pass<'_> {
         unsafe {
             match Narrow::of(self.network) {
                 Some(narrow) => narrow.forward(self.stream, self.layers),
-                None => self.forward_gemms(|layer| reserved.split_k(layer)),
+                None => self.forward_gemms(&reserved.gemms()),
             }
         }
     }
@@ -65,17 +66,22 @@ impl Pass<'_> {
         unsafe {
             match NarrowInference::of(self.network) {
                 Some(narrow) => narrow.launch(self.stream, self.layers),
-                None => self.forward_gemms(|layer| relay.split_k(layer)),
+                None => self.forward_gemms(&relay.gemms),
             }
         }
     }
 
-    unsafe fn forward_gemms(&self, split_k: impl Fn(usize) -> SplitK) -> Result<()> {
+    unsafe fn forward_gemms(&self, scratch: &GemmScratch<'_>) -> Result<()> {
         let kernels = gemms(self.network).forward;
         for (index, layer) in self.layers.iter().enumerate() {
-            let gemm = Gemm::new([layer.x, layer.weight], layer.forward);
-            // SAFETY: the type's conditions, which also cover each layer's split-K scratch.
-            unsafe { Gemm { split_k: split_k(index), ..gemm }.launch(self.stream, &kernels) }?;
+            // SAFETY: the type's conditions, which also cover the scratch.
+            unsafe {
+                let x = self.padded(layer.x, scratch.input(index))?;
+                let weight = self.padded(layer.weight, scratch.weight(index))?;
+                let gemm = Gemm::new([x, weight], layer.forward);
+                Gemm { split_k: scratch.splits(index).forward, ..gemm }
+                    .launch(self.stream, &kernels)?;
+            }
         }
         Ok(())
     }
@@ -88,6 +94,7 @@ impl Pass<'_> {
                 return narrow.backward(self.stream, self.layers, [dy, dx], workspace);
             }
             let (kernels, mut dz) = (gemms(self.network), self.last_dz(dy, workspace)?);
+            let scratch = &workspace.gemms;
             for (index, layer) in self.layers.iter().enumerate().rev() {
                 let below = match index.checked_sub(1) {
                     Some(below) => {
@@ -95,7 +102,11 @@ impl Pass<'_> {
                     }
                     None => Output::new(dx, ActivationGrad::NONE),
                 };
-                let (operands, splits) = ([dz, layer.x, layer.weight], workspace.splits(index));
+                // Only the input's gradient reads the weight.
+                let for_weight = scratch.weight(index).filter(|_| below.c.is_present());
+                let x = self.padded(layer.x, scratch.input(index))?;
+                let operands = [dz, x, self.padded(layer.weight, for_weight)?];
+                let splits = scratch.splits(index);
                 kernels.backward(self.stream, operands, (below, layer.grads), &splits)?;
                 dz = below.c;
             }
@@ -105,11 +116,26 @@ impl Pass<'_> {
 
     /// The last layer's `dz`, which is `dy` itself if there is no activation and `dy` is aligned.
     unsafe fn last_dz(&self, dy: Matrix, workspace: &Workspace<'_>) -> Result<Matrix> {
-        let (last, format) = (self.layers.len() - 1, self.network.format);
+        let last = self.layers.len() - 1;
         let output = Output::new(workspace.dz(last), self.layers[last].derivative());
         if output.epilogue.activation == Activation::None && dy.is_aligned() {
             return Ok(dy);
         }
+        // SAFETY: the type's conditions.
+        unsafe { self.times_slope(dy, output) }
+    }
+
+    /// `matrix`, or a copy of it in `place` if there is one. A copy is an ordinary launch, so it waits
+    /// for the GEMMs that read what was there before.
+    unsafe fn padded(&self, matrix: Matrix, place: Option<Matrix>) -> Result<Matrix> {
+        let Some(place) = place else { return Ok(matrix) };
+        // SAFETY: the type's conditions, and the place has the matrix's shape.
+        unsafe { self.times_slope(matrix, Output::new(place, ActivationGrad::NONE)) }
+    }
+
+    /// Queues `dy ⊙ φ′`, which without an activation is a copy, and returns the matrix that gets it.
+    unsafe fn times_slope(&self, dy: Matrix, output: Output<ActivationGrad>) -> Result<Matrix> {
+        let format = self.network.format;
         let vectors = dy.columns.div_ceil(VECTOR_BYTES / format.size());
         let across = vectors.next_power_of_two().min(32);
         let blocks_across = WideDivisor::new(vectors.div_ceil(across));

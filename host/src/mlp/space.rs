@@ -4,16 +4,13 @@
 use fusedstep_kernels::abi::{Matrix, Partials};
 use fusedstep_kernels::shapes::{inference_layers, narrow_rows};
 
+use super::gemm_scratch::GemmScratch;
 use super::network::{Network, checked_batch};
 use crate::dense::Splits;
-use crate::gemm::{Cursor, MAX_SLICES, SplitK, SplitLimits};
+use crate::gemm::{Cursor, MAX_SLICES};
 use crate::{Result, memory};
 
 const LINE_BYTES: u64 = memory::LINE_BYTES as u64;
-
-/// 32 MiB is twice the partial sums of a GPU full of large tiles. Changing either limit would change
-/// the last bits of a network's results.
-const SPLIT_LIMITS: SplitLimits = SplitLimits { bytes: 32 << 20, waves: 2 };
 
 impl Network {
     /// The elements that a forward pass needs: what it keeps for the backward one, and scratch. It
@@ -25,10 +22,11 @@ impl Network {
     pub fn reserved_len(&self, batch: usize) -> Result<usize> {
         let mut reserved = Reserved::new(self, checked_batch(batch)?, 0);
         (0..self.layers()).for_each(|layer| _ = reserved.take(layer));
-        match self.most_split_bytes(reserved.batch, |splits| splits.forward.bytes) {
+        let scratch = GemmScratch::new(self, reserved.batch, Cursor { address: 0 });
+        match scratch.end(|splits| splits.forward.bytes).address {
             0 => {}
             // One more line lets the scratch be aligned in any buffer.
-            bytes => reserved.cursor.skip(LINE_BYTES + bytes),
+            bytes => reserved.cursor.skip(bytes.saturating_add(LINE_BYTES)),
         }
         Ok(reserved.cursor.bytes("the reserved space, in bytes,")? / self.dtype().size())
     }
@@ -37,39 +35,26 @@ impl Network {
     pub fn workspace_len(&self, batch: usize) -> Result<usize> {
         // Starting one line in leaves room to align the workspace in any buffer.
         let workspace = Workspace::new(self, checked_batch(batch)?, LINE_BYTES);
-        let (mut end, partial_bytes) = match self.narrow_width() {
+        let end = match self.narrow_width() {
             Some(width) => {
                 let slice: u64 = workspace.narrow_partials(width).map(|of| of.slice_bytes).sum();
-                (workspace.dz[0], slice * u64::from(workspace.narrow_slices(width)))
+                let mut end = workspace.dz[0];
+                end.skip(slice * u64::from(workspace.narrow_slices(width)));
+                end
             }
-            None => {
-                (workspace.split_k, self.most_split_bytes(workspace.batch, Splits::backward_bytes))
-            }
+            None => workspace.gemms.end(Splits::backward_bytes),
         };
-        end.skip(partial_bytes);
         Ok(end.bytes("the workspace, in bytes,")? / self.dtype().size())
     }
 
     /// The aligned scratch that inference needs.
     pub(super) fn inference_bytes(&self, batch: usize) -> Result<usize> {
-        let Relay { batch, mut rest, .. } = Relay::new(self, checked_batch(batch)?, 0);
-        rest.skip(self.most_split_bytes(batch, |splits| splits.forward.bytes));
-        rest.bytes("the scratch, in bytes,")
-    }
-
-    fn splits(&self, start: Cursor, layer: usize, batch: u32) -> Splits {
-        let [outputs, inputs] = self.shape(layer);
-        Splits::new((start, SPLIT_LIMITS), self.format, [batch, inputs, outputs], self.has_bias())
-    }
-
-    /// The most split-K scratch that any layer needs. The layers take turns in it.
-    fn most_split_bytes(&self, batch: u32, bytes: impl Fn(&Splits) -> u64) -> u64 {
-        let of_layer = |layer| bytes(&self.splits(Cursor { address: 0 }, layer, batch));
-        (0..self.layers()).map(of_layer).max().unwrap_or(0)
+        let relay = Relay::new(self, checked_batch(batch)?, 0);
+        relay.gemms.end(|splits| splits.forward.bytes).bytes("the scratch, in bytes,")
     }
 }
 
-/// The hidden layers' outputs, the slopes of any layer that saves them, and then split-K scratch.
+/// The hidden layers' outputs, the slopes of any layer that saves them, and then the GEMMs' scratch.
 ///
 /// Offsets count from the buffer's start, aligned or not, so a copy of the buffer at another
 /// address serves a backward pass as well.
@@ -92,21 +77,21 @@ impl<'a> Reserved<'a> {
         needed.map(|needed| needed.then(|| self.cursor.matrix(shape, size)))
     }
 
-    /// For a layer's forward GEMM, once every layer has been taken.
-    pub fn split_k(&self, layer: usize) -> SplitK {
-        self.network.splits(self.cursor.aligned(), layer, self.batch).forward
+    /// What follows, once every layer has been taken.
+    pub fn gemms(&self) -> GemmScratch<'a> {
+        GemmScratch::new(self.network, self.batch, self.cursor.aligned())
     }
 }
 
 /// Inference's scratch: two matrices that take turns to carry one launch's output to the next, and
-/// then split-K scratch.
+/// then the GEMMs' scratch.
 pub struct Relay<'a> {
     network: &'a Network,
     batch: u32,
     layers_per_launch: usize,
     /// Where the output of even launches goes, and that of odd ones.
     outputs: [Cursor; 2],
-    rest: Cursor,
+    pub gemms: GemmScratch<'a>,
 }
 
 impl<'a> Relay<'a> {
@@ -116,7 +101,13 @@ impl<'a> Relay<'a> {
         let hidden = network.widths()[..network.layers()].iter().step_by(layers_per_launch).skip(1);
         let mut rest = Cursor { address };
         let outputs = alternating(&mut rest, network, batch, hidden);
-        Self { network, batch, layers_per_launch, outputs, rest }
+        Self {
+            network,
+            batch,
+            layers_per_launch,
+            outputs,
+            gemms: GemmScratch::new(network, batch, rest),
+        }
     }
 
     /// A hidden layer's output, which is absent if it never leaves the chip.
@@ -129,11 +120,6 @@ impl<'a> Relay<'a> {
                 false => Matrix::ABSENT,
             }
         })
-    }
-
-    /// For a layer's GEMM.
-    pub fn split_k(&self, layer: usize) -> SplitK {
-        self.network.splits(self.rest, layer, self.batch).forward
     }
 }
 
@@ -152,14 +138,14 @@ fn alternating<'w>(
     })
 }
 
-/// Layer by layer, it holds two `dZ` and split-K scratch. With all layers in one kernel, it holds
+/// Layer by layer, it holds two `dZ` and the GEMMs' scratch. With all layers in one kernel, it holds
 /// every layer's partial sums instead.
 pub struct Workspace<'a> {
     network: &'a Network,
     batch: u32,
     /// Where the `dZ` of even layers goes, and that of odd ones.
     dz: [Cursor; 2],
-    split_k: Cursor,
+    pub gemms: GemmScratch<'a>,
 }
 
 impl<'a> Workspace<'a> {
@@ -167,16 +153,12 @@ impl<'a> Workspace<'a> {
     pub fn new(network: &'a Network, batch: u32, address: u64) -> Self {
         let mut cursor = Cursor { address }.aligned();
         let dz = alternating(&mut cursor, network, batch, network.widths()[1..].iter());
-        Self { network, batch, dz, split_k: cursor }
+        Self { network, batch, dz, gemms: GemmScratch::new(network, batch, cursor) }
     }
 
     pub fn dz(&self, layer: usize) -> Matrix {
         let (mut start, network) = (self.dz[layer % 2], self.network);
         start.matrix([self.batch, network.shape(layer)[0]], network.format.size())
-    }
-
-    pub fn splits(&self, layer: usize) -> Splits {
-        self.network.splits(self.split_k, layer, self.batch)
     }
 
     /// The most blocks that the narrow kernel for `width` may have, each with its own slice.

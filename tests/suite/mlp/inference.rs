@@ -6,6 +6,7 @@ use fusedstep::{DType, Stream, ViewMut};
 
 use super::case::{ACTIVATIONS, ByRole, Case, Precision, Role};
 use super::inputs::Data;
+use super::padding::ragged;
 use super::passes::{Tensors, forward_only};
 use super::shapes::{DEEP, MORE_ON_A_GPU, NARROW, WIDE, cases, every_kind};
 use crate::layers::checks::{Scratch, assert_replays, private_stream};
@@ -102,6 +103,11 @@ fn layers_that_use_split_k() {
     for precision in [Precision::F16, Precision::F32] {
         check(&Case::new(&[2056, 8, 2048, 5], 3, precision));
     }
+}
+
+#[test]
+fn layers_whose_operands_are_padded() {
+    check(&ragged(Precision::F16));
 }
 
 #[test]

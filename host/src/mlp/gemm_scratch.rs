@@ -1,0 +1,88 @@
+//! The scratch that a pass's GEMMs take turns in: padded copies of their operands, and split-K's
+//! slices. None of it depends on the device.
+//!
+//! If a layer's inputs are not whole vectors, the rows of its weight are unaligned, and so are those
+//! of the network's input. A GEMM would read them element by element, and TMA cannot read them at
+//! all. So each pass first copies them to rows that are padded, as the hidden activations' are.
+
+use fusedstep_kernels::abi::{Matrix, VECTOR_BYTES};
+use fusedstep_kernels::shapes::SCALAR;
+
+use super::network::Network;
+use crate::dense::Splits;
+use crate::gemm::{Cursor, SplitLimits};
+
+/// 32 MiB is twice the partial sums of a GPU full of large tiles. Changing either limit would change
+/// the last bits of a network's results.
+const SPLIT_LIMITS: SplitLimits = SplitLimits { bytes: 32 << 20, waves: 2 };
+
+/// With fewer multiplications than this, a layer takes little longer than the launch of a copy would.
+/// Chosen by counting, not measured.
+const LEAST_PADDED_WORK: u64 = 1 << 22;
+
+/// The padded input, one padded weight at a time, and then split-K's slices.
+#[derive(Clone, Copy)]
+pub struct GemmScratch<'a> {
+    network: &'a Network,
+    batch: u32,
+    x: Option<Matrix>,
+    weight: Cursor,
+    split_k: Cursor,
+}
+
+impl<'a> GemmScratch<'a> {
+    /// `start` is aligned. This goes through all the layers once, so that no later question has to.
+    pub fn new(network: &'a Network, batch: u32, mut start: Cursor) -> Self {
+        let (size, [outputs, inputs]) = (network.format.size(), network.shape(0));
+        // Wide elements that only one tile reads cost less where they are than a copy would.
+        let is_worth_copying = network.format.is_half() || outputs > SCALAR.columns;
+        let x = (is_worth_copying && pads(network, batch, 0))
+            .then(|| start.matrix([batch, inputs], size));
+        let ends =
+            (0..network.layers()).filter(|&layer| pads(network, batch, layer)).map(|layer| {
+                let mut end = start;
+                end.matrix(network.shape(layer), size);
+                end
+            });
+        let split_k = ends.max_by_key(|end| end.address).unwrap_or(start);
+        Self { network, batch, x, weight: start, split_k }
+    }
+
+    /// Where the padded copy of a layer's input goes, if it needs one.
+    pub fn input(&self, layer: usize) -> Option<Matrix> {
+        self.x.filter(|_| layer == 0)
+    }
+
+    /// Likewise for its weight.
+    pub fn weight(&self, layer: usize) -> Option<Matrix> {
+        let Self { network, batch, mut weight, .. } = *self;
+        pads(network, batch, layer)
+            .then(|| weight.matrix(network.shape(layer), network.format.size()))
+    }
+
+    pub fn splits(&self, layer: usize) -> Splits {
+        let Self { network, batch, split_k, .. } = *self;
+        let [outputs, inputs] = network.shape(layer);
+        let extents = [batch, inputs, outputs];
+        Splits::new((split_k, SPLIT_LIMITS), network.format, extents, network.has_bias())
+    }
+
+    /// Its end, given the `bytes` of a layer's slices that the pass uses.
+    pub fn end(&self, bytes: impl Fn(&Splits) -> u64) -> Cursor {
+        // The slices are measured from 0, since the address may have saturated.
+        let from_zero = Self { split_k: Cursor { address: 0 }, ..*self };
+        let layers = (0..self.network.layers()).map(|layer| bytes(&from_zero.splits(layer)));
+        let mut end = self.split_k;
+        end.skip(layers.max().unwrap_or(0));
+        end
+    }
+}
+
+/// Whether a layer's operands get padded copies. If they do, they also do for any larger batch.
+fn pads(network: &Network, batch: u32, layer: usize) -> bool {
+    let [outputs, inputs] = network.shape(layer);
+    let work = (u64::from(outputs) * u64::from(inputs)).saturating_mul(batch.into());
+    !inputs.is_multiple_of(VECTOR_BYTES / network.format.size())
+        && work >= LEAST_PADDED_WORK
+        && network.narrow_width().is_none()
+}
