@@ -66,5 +66,6 @@ pub struct SharedOperand {
 pub enum LeftOperand {
     Shared(SharedOperand),
     /// Each warp holds its 16 rows, as `matrix::multiply` takes them.
+    #[cfg_attr(not(feature = "layers"), allow(dead_code))]
     Registers([u32; 4]),
 }

@@ -227,6 +227,7 @@ pub mod math {
     }
 
     #[inline]
+    #[cfg_attr(not(feature = "layers"), allow(dead_code))]
     pub fn approximate_log2(x: f32) -> f32 {
         flush_to_zero(x).log2()
     }

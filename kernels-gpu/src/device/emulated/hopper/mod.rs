@@ -44,6 +44,7 @@ pub mod dependent_launch {
     pub fn let_next_start() {}
 }
 
+#[cfg_attr(not(feature = "layers"), allow(dead_code))]
 pub mod registers {
     pub unsafe fn shrink_to<const COUNT: u32>() {}
 

@@ -107,6 +107,8 @@ pub unsafe fn wait<const PENDING: u32>(c: &mut [[f32; 4]]) {
     WGMMAS.with(|products| products.finish(PENDING, |product| perform(product, c)));
 }
 
+#[cfg_attr(not(feature = "layers"), allow(unused_imports))]
 pub use self::wait as finish;
 
+#[cfg_attr(not(feature = "layers"), allow(dead_code))]
 pub fn pin(_: &mut [[f32; 4]]) {}
