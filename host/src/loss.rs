@@ -21,7 +21,7 @@ pub enum Reduction {
     /// Their sum.
     Sum,
     /// Their sum over this positive number. To accumulate gradients, give each micro-batch the count
-    /// of labels in all of them: the mean of their means is wrong when their counts differ.
+    /// of labels or elements in all of them: the mean of their means is wrong when their counts differ.
     DividedBy(f64),
 }
 

@@ -20,6 +20,9 @@ const SPLIT_LIMITS: SplitLimits = SplitLimits { bytes: 32 << 20, waves: 2 };
 /// Chosen by counting, not measured.
 const LEAST_PADDED_WORK: u64 = 1 << 22;
 
+/// A larger matrix is read in place, so that a copy never needs much more memory.
+const MAX_COPY_BYTES: u64 = 64 << 20;
+
 /// The padded input, one padded weight at a time, and then split-K's slices.
 #[derive(Clone, Copy)]
 pub struct GemmScratch<'a> {
@@ -36,8 +39,14 @@ impl<'a> GemmScratch<'a> {
         let (size, [outputs, inputs]) = (network.format.size(), network.shape(0));
         // Wide elements that only one tile reads cost less where they are than a copy would.
         let is_worth_copying = network.format.is_half() || outputs > SCALAR.columns;
-        let x = (is_worth_copying && pads(network, batch, 0))
-            .then(|| start.matrix([batch, inputs], size));
+        let mut x = None;
+        if is_worth_copying && pads(network, batch, 0) {
+            match fits([batch, inputs], size) {
+                true => x = Some(start.matrix([batch, inputs], size)),
+                // Unused, but the scratch must also serve any smaller batch.
+                false => start.skip(MAX_COPY_BYTES),
+            }
+        }
         let ends =
             (0..network.layers()).filter(|&layer| pads(network, batch, layer)).map(|layer| {
                 let mut end = start;
@@ -85,4 +94,11 @@ fn pads(network: &Network, batch: u32, layer: usize) -> bool {
     !inputs.is_multiple_of(VECTOR_BYTES / network.format.size())
         && work >= LEAST_PADDED_WORK
         && network.narrow_width().is_none()
+        && fits([outputs, inputs], network.format.size())
+}
+
+fn fits(shape: [u32; 2], element_bytes: u32) -> bool {
+    let mut end = Cursor { address: 0 };
+    end.matrix(shape, element_bytes);
+    end.address <= MAX_COPY_BYTES
 }

@@ -111,10 +111,6 @@ impl NarrowInference {
         Some(Self { width, kernel })
     }
 
-    pub fn load(&self, device: &Device) -> Result<()> {
-        device.backend().load(&self.kernel.entry)
-    }
-
     /// Each launch runs as many layers as shared memory has room for.
     ///
     /// # Safety

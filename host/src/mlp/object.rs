@@ -8,7 +8,7 @@ use fusedstep_kernels::rules::activation::Activation;
 use super::bind::Binder;
 use super::file::OtherTensors;
 use super::parameters::Parameters;
-use super::{Backward, Forward, Inference, MlpInference, Network, file, init, passes};
+use super::{Backward, Forward, Inference, Network, file, init, passes};
 use crate::memory::Arena;
 use crate::{Error, Float, Result, Stream, TensorMut, TensorRef, Update, View, ViewMut, settings};
 
@@ -51,9 +51,6 @@ impl<T: Float> Mlp<T> {
         }
         let (reserved, workspace) =
             (network.reserved_len(max_batch)?, network.workspace_len(max_batch)?);
-        // Inference borrows the workspace, which holds nothing between calls.
-        let inference = MlpInference::new(&network, max_batch).scratch_bytes()?;
-        let workspace = workspace.max(inference.div_ceil(T::DTYPE.size()));
         let lengths = [max_batch * network.widths()[network.layers()], reserved, workspace];
         let space = lengths.into_iter().map(|len| (T::DTYPE, len));
         let space = Arena::zeroed_as(stream, "an MLP's activations", space)?;
@@ -119,22 +116,15 @@ impl<T: Float> Mlp<T> {
         Ok(self.output())
     }
 
-    /// Queues a forward pass that writes its output to `y`, and keeps nothing for a backward pass.
-    /// It leaves [`output`](Self::output) alone, and may come between `forward` and `backward`.
+    /// Queues [`MlpInference`](super::MlpInference) with these parameters, on any number of rows. It uses
+    /// none of the memory for training, so it may come between `forward` and `backward`. Like a stateless
+    /// call, it may wait for a kernel to compile the first time.
     ///
     /// # Errors
-    /// As for [`forward`](Self::forward).
-    pub fn infer<'t>(
-        &mut self,
-        stream: &Stream,
-        x: impl Into<TensorRef<'t>>,
-        y: impl Into<TensorMut<'t>>,
-    ) -> Result<()> {
-        let x = x.into();
-        let batch = self.rows_of(x)?;
-        let Self { network, params, space, binder, .. } = self;
-        let scratch = ViewMut::new(space.tensor(WORKSPACE).region.as_bytes());
-        binder.infer(stream, network, batch, Inference { x, y: y.into(), scratch }, params.layers())
+    /// [`Error::LengthMismatch`] unless `x` is whole rows, besides those for a bad tensor.
+    pub fn infer(&mut self, stream: &Stream, tensors: Inference<'_>) -> Result<()> {
+        let batch = self.whole_rows(tensors.x)?;
+        self.binder.infer(stream, &self.network, batch, tensors, self.params.layers())
     }
 
     /// The output of the last call of [`forward`](Self::forward), and empty before the first.
@@ -200,13 +190,17 @@ impl<T: Float> Mlp<T> {
         binder.backward(stream, network, batch, (tensors, dx), params.weights_and_grads())
     }
 
-    fn rows_of(&self, x: TensorRef<'_>) -> Result<usize> {
+    fn whole_rows(&self, x: TensorRef<'_>) -> Result<usize> {
         let (found, width) = (x.len(), self.network.widths()[0]);
         if !found.is_multiple_of(width) {
             let (tensor, expected) = (format!("`x`, in rows of {width},"), found / width * width);
             return Err(Error::LengthMismatch { tensor, found, expected: expected.max(width) });
         }
-        match found / width {
+        Ok(found / width)
+    }
+
+    fn rows_of(&self, x: TensorRef<'_>) -> Result<usize> {
+        match self.whole_rows(x)? {
             batch if batch <= self.max_batch => Ok(batch),
             _ => Err(Error::TooLarge { what: "the batch", limit: self.max_batch as u64 }),
         }

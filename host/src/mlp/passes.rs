@@ -25,10 +25,9 @@ pub struct Pass<'a> {
     pub layers: &'a [LayerMatrices],
 }
 
-/// Compiles now every kernel that a batch of `network` may come to use.
+/// Compiles now every kernel that training `network` may come to use.
 pub fn load_kernels(device: &Device, network: &Network) -> Result<()> {
-    if let Some((narrow, inference)) = Narrow::of(network).zip(NarrowInference::of(network)) {
-        inference.load(device)?;
+    if let Some(narrow) = Narrow::of(network) {
         return narrow.load(device);
     }
     device.backend().load(&output_grad(network.format).entry)?;

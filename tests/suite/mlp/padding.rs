@@ -42,6 +42,7 @@ fn only_ragged_layers_with_enough_work_take_room_for_copies() {
         |inputs, batch| Case::new(&[inputs, 256], batch, Precision::F16).len(Role::Reserved);
     assert_eq!([elements(136, 1000), elements(131, 100)], [0, 0]);
     assert_eq!(elements(131, 1000), (1000 + 256) * 136 + 64);
+    assert_eq!(elements(131, 1 << 24), (32 << 20) + 256 * 136 + 64);
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! The forward and backward passes.
 
 use fusedstep::mlp::{
-    Activation, Backward, Forward, Linear, Mlp, MlpBackward, MlpForward, Network,
+    Activation, Backward, Forward, Inference, Linear, Mlp, MlpBackward, MlpForward, MlpInference,
+    Network,
 };
 use fusedstep::{Buffer, Float, Result, Stream, bf16, f16};
 use fusedstep_tests::Number;
@@ -88,15 +89,18 @@ fn inference_matches_the_forward_pass_and_does_not_disturb_training() -> Outcome
     let (stream, mut values) = (stream(), Values::new(0));
     for widths in [&[5, 17, 3][..], &[5, 72, 72, 72, 72, 3], &[5, 131, 9, 3]] {
         let mut mlp = small::<f16>(&stream, widths, 1);
-        let [x, dy, mut dx, other, mut y, too_many] =
-            [10, 6, 10, 40, 24, 45].map(|len| random::<f16>(&stream, len, &mut values));
+        let [x, dy, mut dx, other, mut y, ragged] =
+            [10, 6, 10, 40, 24, 41].map(|len| random::<f16>(&stream, len, &mut values));
         let expected_y = read(&stream, [mlp.forward(&stream, &other)?]);
         let expected = stateless(&stream, &mlp, &x, &dy)?;
 
         mlp.forward(&stream, &x)?;
-        mlp.infer(&stream, &other, &mut y)?;
-        assert_refused!(mlp.infer(&stream, &too_many, &mut y), TooLarge, "the batch exceeds 8");
-        assert_refused!(mlp.infer(&stream, &x, &mut y), LengthMismatch, "`y`");
+        let mut scratch =
+            Buffer::zeroed(&stream, MlpInference::new(mlp.network(), 8).scratch_bytes()?)?;
+        let mut infer = |x| mlp.infer(&stream, Inference::new(x, &mut y, &mut scratch));
+        infer(&other)?;
+        assert_refused!(infer(&ragged), LengthMismatch, "`x`, in rows of 5");
+        assert_refused!(infer(&x), LengthMismatch, "`y`");
         mlp.backward_with_input_grad(&stream, &x, &dy, &mut dx)?;
         let found = read(&stream, [mlp.output(), dx.view()].into_iter().chain(mlp.grads()));
         assert_same_bits(format!("training {widths:?}"), &found, &expected);

@@ -1,5 +1,5 @@
 //! The start of a backward pass: the last layer's `dZ`. Every other layer's comes from the epilogue
-//! of the GEMM above it.
+//! of the GEMM above it. With no activation it is a plain copy, which also pads ragged operands.
 
 use crate::abi::OutputGradArgs;
 use crate::collective::matrix::vector::Vector;
