@@ -122,7 +122,7 @@ fn draw_curves(area: &Area<'_>, curves: [Curve<'_>; 2]) -> Result<()> {
         .margin(14)
         .x_label_area_size(24)
         .y_label_area_size(30)
-        .build_cartesian_2d(0..steps, 0.0..highest)?;
+        .build_cartesian_2d(0.0..steps as f64, 0.0..highest)?;
     chart
         .configure_mesh()
         .max_light_lines(0)
@@ -130,12 +130,13 @@ fn draw_curves(area: &Area<'_>, curves: [Curve<'_>; 2]) -> Result<()> {
         .axis_style(GRID)
         .x_labels(4)
         .y_labels(6)
+        .x_label_formatter(&|step| format!("{step:.0}"))
         .y_label_formatter(&|loss| format!("{loss:.0}"))
         .label_style(font(15, &FAINT_INK))
         .draw()?;
     let styles = [PEER_BAR.stroke_width(5), OUR_BAR.stroke_width(1)];
     for ((label, losses), style) in curves.into_iter().zip(styles) {
-        let points: Vec<_> = (1..).zip(losses).collect();
+        let points: Vec<_> = (1..).map(f64::from).zip(losses).collect();
         chart
             .draw_series([PathElement::new(points, style)])?
             .label(label)
