@@ -1,5 +1,9 @@
 //! The optimizer, its groups and its copies of the weights.
+//!
+//! The tch adapter links to `average.rs`, `checkpoint.rs` and `steer.rs`, and has its own form of
+//! each private item here that they use.
 
+mod average;
 mod candle_trait;
 mod checkpoint;
 mod gradients;
@@ -11,7 +15,7 @@ use std::fmt;
 
 use candle_core::{Device, Var};
 use fusedstep::interop::WarnOnce;
-use fusedstep::{GradAccumulator, GroupSettings, Plan, StateFormat, Stream};
+use fusedstep::{GradAccumulator, GroupSettings, Plan, StateFormat, Stream, TensorMut};
 
 use self::candle_trait::OverwrittenRate;
 pub use self::variables::Variables;
@@ -134,21 +138,6 @@ impl<A: GroupSettings> Optimizer<A> {
         self.move_schedule_to_multiplier()
     }
 
-    /// Overwrites every variable with its moving average, for evaluating or exporting the model.
-    /// Waits for the device. See [`fusedstep::Optimizer::swap_in_average`].
-    pub fn swap_in_average(&mut self) -> Result<()> {
-        self.refresh_masters()?;
-        let Self { inner, vars, bridge, .. } = self;
-        bridge.lend(&vars.loans(), &[], |params, _| inner.swap_in_average(bridge.stream(), params))
-    }
-
-    /// Gives every variable back the value that it had before
-    /// [`swap_in_average`](Self::swap_in_average), bit for bit. Waits for the device.
-    pub fn swap_out_average(&mut self) -> Result<()> {
-        let Self { inner, vars, bridge, .. } = self;
-        bridge.lend(&vars.loans(), &[], |params, _| inner.swap_out_average(bridge.stream(), params))
-    }
-
     /// Brings the master weights in line with the variables. Waits for the device.
     ///
     /// Call it after changing a half-precision variable in mid-run, with `Var::set` or
@@ -158,9 +147,7 @@ impl<A: GroupSettings> Optimizer<A> {
     /// A master weight that still rounds to its variable keeps all its bits. So after a
     /// [load](Self::load_with), the call is harmless once the variables have been restored too.
     pub fn reload_vars(&mut self) -> Result<()> {
-        let Self { inner, vars, bridge, .. } = self;
-        bridge
-            .lend(&vars.loans(), &[], |params, _| inner.refresh_params(bridge.stream(), params))?;
+        self.with_params(|inner, stream, params| inner.refresh_params(stream, params))?;
         // That has ended the core's check of a load.
         if self.masters == Masters::Loaded {
             self.masters = Masters::Following;
@@ -176,6 +163,28 @@ impl<A: GroupSettings> Optimizer<A> {
         bridge.lend(&[vars.loan(vars.position(name)?)], &[], |params, _| {
             inner.read_master(bridge.stream(), name, params[0].view())
         })
+    }
+
+    /// Lends every variable to `work`, in order.
+    fn with_params<T>(
+        &mut self,
+        work: impl FnOnce(
+            &mut fusedstep::Optimizer<A>,
+            &Stream,
+            Vec<TensorMut<'_>>,
+        ) -> fusedstep::Result<T>,
+    ) -> Result<T> {
+        let Self { inner, vars, bridge, .. } = self;
+        bridge.lend(&vars.loans(), &[], |params, _| work(inner, bridge.stream(), params))
+    }
+
+    fn check_vars_for_file(&self) -> Result<()> {
+        if self.named { Ok(()) } else { Err(Error::Unnamed) }
+    }
+
+    fn finish_load(&mut self) -> Result<()> {
+        self.masters = Masters::Loaded;
+        self.clear_sums()
     }
 
     /// Has the master weights follow the variables, if nothing has used them yet.

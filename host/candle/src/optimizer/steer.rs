@@ -1,4 +1,6 @@
 //! Watching a run and changing its settings. Only `wait_report` waits for the device.
+//!
+//! Both adapters compile this file, so it names neither framework.
 
 use fusedstep::{GradNorms, GroupSettings, Report};
 
@@ -30,15 +32,6 @@ impl<A: GroupSettings> Optimizer<A> {
     /// Changes the clipping limit. `None` or infinity turns clipping off.
     pub fn set_clip_global_norm(&mut self, max_norm: impl Into<Option<f64>>) -> Result<()> {
         Ok(self.inner.set_clip_global_norm(self.bridge.stream(), max_norm)?)
-    }
-
-    /// Sets the optimizer's own loss scale. See [`fusedstep::Optimizer::set_loss_scale`].
-    ///
-    /// # Errors
-    /// Also [`Error::PendingSums`](crate::Error::PendingSums), since those have the old scale.
-    pub fn set_loss_scale(&mut self, scale: f64) -> Result<()> {
-        self.require_no_pending_sums()?;
-        Ok(self.inner.set_loss_scale(self.bridge.stream(), scale)?)
     }
 
     /// Changes the decay of the moving average.

@@ -31,6 +31,15 @@ impl<A: GroupSettings> Optimizer<A> {
         Ok(loss.to_dtype(wide)?.broadcast_mul(&scale.to_dtype(wide)?.to_device(loss.device())?)?)
     }
 
+    /// Sets the optimizer's own loss scale. See [`fusedstep::Optimizer::set_loss_scale`].
+    ///
+    /// # Errors
+    /// Also [`Error::PendingSums`], since those have the old scale.
+    pub fn set_loss_scale(&mut self, scale: f64) -> Result<()> {
+        self.require_no_pending_sums()?;
+        Ok(self.inner.set_loss_scale(self.bridge.stream(), scale)?)
+    }
+
     /// Queues one step: see [`fusedstep::Optimizer::step`]. With loss scaling, `grads` must come
     /// from a [scaled](Self::scale) loss.
     ///
