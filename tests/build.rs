@@ -1,16 +1,20 @@
 //! Turns each Rust example of the README and of `docs/*.md` into a doc test, so that a new page
 //! needs no entry in any list.
 //!
-//! This is also the build script of `candle-manual`, which takes the examples that use candle.
+//! This is also the build script of `candle-manual` and `tch-manual`, which take the examples that
+//! use those libraries.
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
+/// The package of each adapter's examples, and a word that only those have.
+const ADAPTERS: [(&str, &str); 2] = [("candle-manual", "candle"), ("tch-manual", "fusedstep_tch")];
+
 fn main() -> io::Result<()> {
     let package = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").expect("cargo sets it"));
-    let for_candle = package.ends_with("candle-manual");
-    let root = package.join(if for_candle { "../.." } else { ".." });
+    let adapter = ADAPTERS.iter().find(|(folder, _)| package.ends_with(folder));
+    let root = package.join(if adapter.is_some() { "../.." } else { ".." });
     let mut pages = vec![root.join("README.md")];
     for entry in fs::read_dir(root.join("docs"))? {
         pages.extend(Some(entry?.path()).filter(|path| path.extension() == Some("md".as_ref())));
@@ -19,7 +23,7 @@ fn main() -> io::Result<()> {
     let mut tests = String::new();
     for page in &pages {
         for (line, example) in examples(&fs::read_to_string(page)?) {
-            if example.contains("candle") == for_candle {
+            if ADAPTERS.iter().find(|(_, word)| example.contains(word)) == adapter {
                 add_test(&mut tests, page, line, &example).expect("a string can be written to");
             }
         }

@@ -20,6 +20,8 @@ A bundle of the candle adapter has `test`, `sanitize` and `all`, and instead of 
   transformer [TASK...] the example; by default its tasks `compare` and `time`
   finetune [OPTION...]  fine-tuning beside PyTorch: losses, speed and memory; see `finetune --help`
 
+A bundle of the tch adapter has `test`, `sanitize`, `examples` and `all`. It needs PyTorch in python3.
+
 It carries on after a part that fails, and then exits with 1.
 Logs and results go to the folder in $RESULTS, by default ./results.
 TEXT
@@ -27,8 +29,11 @@ TEXT
 
 BUNDLE=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 TRANSFORMER=$BUNDLE/examples/transformer
+TCH_EXAMPLE=$BUNDLE/examples/mixed_precision
 if [[ -e $TRANSFORMER ]]; then
     PARTS=(test sanitize transformer finetune) SUITE=$BUNDLE/tests/adapter
+elif [[ -e $TCH_EXAMPLE ]]; then
+    PARTS=(test sanitize examples) SUITE=$BUNDLE/tests/adapter
 else
     PARTS=(test sanitize conformance install examples pytorch bench) SUITE=$BUNDLE/tests/suite
 fi
@@ -49,6 +54,15 @@ find_candle_libraries() {
     for folder in "${folders[@]}"; do
         [[ ! -d $folder ]] || export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$folder
     done
+}
+
+# tch links the libtorch in PyTorch's package, which finds NVIDIA's libraries by itself. Importing
+# the package would take seconds.
+find_libtorch() {
+    local package
+    package=$(python3 -c 'import importlib.util as u; print(u.find_spec("torch").origin)' 2>/dev/null) ||
+        { echo "error: python3 lacks PyTorch: install the version that the bundle was built with"; exit 1; }
+    export LD_LIBRARY_PATH=${package%/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 }
 
 # Reads a test program's output. One that ran nothing has checked nothing, so that fails.
@@ -193,6 +207,7 @@ start_part() {
 each_part check_part "$@"
 mkdir -p "$RESULTS" && : >"$RESULTS/run.log" || exit
 [[ ! -e $TRANSFORMER ]] || find_candle_libraries
+[[ ! -e $TCH_EXAMPLE ]] || find_libtorch
 STATUS=0 SUMMARY=()
 each_part start_part "$@"
 printf '%s\n' "== summary" "${SUMMARY[@]}" | tee -a "$RESULTS/run.log"

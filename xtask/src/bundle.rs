@@ -30,7 +30,8 @@ type Item = (PathBuf, PathBuf);
 pub fn library() -> Result<()> {
     let mut cargo = tools::cargo_with_cuda();
     cargo.args(["build", "--all-features", "--workspace", "--bins"]);
-    cargo.args(["--exclude=xtask", "--exclude=fusedstep-kernels", "--exclude=fusedstep-candle*"]);
+    cargo.args(["--exclude=xtask", "--exclude=fusedstep-kernels"]);
+    cargo.args(["--exclude=fusedstep-candle*", "--exclude=fusedstep-tch*"]);
     let mut items = programs(&mut cargo)?;
     items.push((package::consumer_for_gpu()?, "bin/consumer".into()));
     pack("bundle", items.into_iter().chain(data(LIBRARY_DATA)))
@@ -40,6 +41,12 @@ pub fn candle() -> Result<()> {
     let mut cargo = tools::cargo_with_nvcc()?;
     cargo.args(["build", "--features=cuda", "--package=fusedstep-candle"]);
     pack("bundle-candle", programs(&mut cargo)?.into_iter().chain(data(CANDLE_DATA)))
+}
+
+pub fn tch() -> Result<()> {
+    let mut cargo = tools::cargo_with_libtorch()?;
+    cargo.args(["build", "--features=cuda", "--package=fusedstep-tch"]);
+    pack("bundle-tch", programs(&mut cargo)?.into_iter())
 }
 
 fn programs(cargo: &mut Command) -> Result<Vec<Item>> {

@@ -30,6 +30,9 @@ enum Chore {
         /// Build the candle adapter's tests and example into bundle-candle/ instead. Needs nvcc.
         #[arg(long)]
         candle: bool,
+        /// Build the tch adapter's tests and examples into bundle-tch/ instead.
+        #[arg(long, conflicts_with = "candle")]
+        tch: bool,
     },
     /// Compile the kernels to the PTX in kernels-gpu/ptx, and check it with ptxas if that is installed.
     BuildPtx {
@@ -74,8 +77,9 @@ fn run() -> anyhow::Result<()> {
     std::env::set_current_dir(tools::root())?;
     match Chore::parse() {
         Chore::Bench { arguments } => bench::run(&arguments, &caller),
-        Chore::Bundle { candle: false } => bundle::library(),
-        Chore::Bundle { candle: true } => bundle::candle(),
+        Chore::Bundle { candle: true, .. } => bundle::candle(),
+        Chore::Bundle { tch: true, .. } => bundle::tch(),
+        Chore::Bundle { .. } => bundle::library(),
         Chore::BuildPtx { check, require_ptxas, only } => ptx::build(check, require_ptxas, &only),
         Chore::CheckImports => imports::check(),
         Chore::CheckRelease { all } => release::check(all),

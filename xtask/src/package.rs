@@ -10,8 +10,8 @@ use tempfile::TempDir;
 use crate::{artifacts, tools};
 
 const DRIVER: &str = "libcuda.so.1";
-const ADAPTER: &str = "fusedstep-candle";
-const PUBLISHED: [&str; 3] = ["fusedstep-kernels", "fusedstep", ADAPTER];
+const ADAPTERS: [&str; 2] = ["fusedstep-candle", "fusedstep-tch"];
+const PUBLISHED: [&str; 4] = ["fusedstep-kernels", "fusedstep", ADAPTERS[0], ADAPTERS[1]];
 
 /// A stripped release build of a program that only takes an Adam step on a GPU. It stays small
 /// because the linker drops the PTX and the emulated code of every kernel that it does not use.
@@ -64,7 +64,7 @@ pub fn consumer_for_gpu() -> Result<PathBuf> {
     consumer.build_with_only_a_driver(DriverPlace::Lib64)
 }
 
-/// cargo's own check would build candle once more. The new program builds the other two archives.
+/// cargo's own check would build candle and tch again. The new program builds the other two archives.
 fn pack() -> Result<()> {
     let mut cargo = tools::cargo();
     cargo.args(["package", "--quiet", "--allow-dirty", "--no-verify", "--target-dir=target"]);
@@ -163,7 +163,7 @@ impl Consumer {
             for file in ["LICENSE-APACHE", "LICENSE-MIT"] {
                 ensure!(self.path(&folder).join(file).is_file(), "{archive} lacks {file}");
             }
-            if name != ADAPTER {
+            if !ADAPTERS.contains(&name) {
                 source += &format!("{name} = {{ path = \"{folder}\" }}\n");
             }
         }

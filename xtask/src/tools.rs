@@ -50,6 +50,17 @@ pub fn cargo_with_nvcc() -> Result<Command> {
     Ok(cargo)
 }
 
+/// Cargo, able to build tch for a GPU: with the libtorch that the user chose, or else the one in `.tools`.
+pub fn cargo_with_libtorch() -> Result<Command> {
+    let mut cargo = cargo_with_cuda();
+    if ["LIBTORCH", "LIBTORCH_USE_PYTORCH"].iter().all(|name| env::var_os(name).is_none()) {
+        let libtorch = root().join(".tools/libtorch/torch");
+        ensure!(libtorch.is_dir(), "tch needs libtorch: set `LIBTORCH`, or run `.ci/install`");
+        cargo.env("LIBTORCH", libtorch);
+    }
+    Ok(cargo)
+}
+
 /// Cargo, able to type-check candle for a GPU without compiling candle's kernels, as `.ci/run` does.
 pub fn cargo_with_empty_nvcc() -> Command {
     let mut cargo = cargo_with_cuda();

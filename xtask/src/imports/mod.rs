@@ -12,7 +12,8 @@ use anyhow::{Context, Result, ensure};
 use self::source::Crate;
 
 const CODE_MAP: &str = "docs/architecture.md";
-const CRATES: [&str; 3] = ["kernels-gpu/src/lib.rs", "host/src/lib.rs", "host/candle/src/lib.rs"];
+const CRATES: [&str; 4] =
+    ["kernels-gpu/src/lib.rs", "host/src/lib.rs", "host/candle/src/lib.rs", "host/tch/src/lib.rs"];
 const TEST_CRATES: [&str; 2] = ["tests/src/lib.rs", "tests/suite/main.rs"];
 
 /// What each phrase of the code map's last column rules out, as the starts of paths.

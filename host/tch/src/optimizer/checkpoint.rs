@@ -1,0 +1,1 @@
+../../../candle/src/optimizer/checkpoint.rs
