@@ -31,6 +31,7 @@ impl<A: GroupSettings> Optimizer<A> {
         stream: &Stream,
         params: impl IntoIterator<Item = impl Into<TensorRef<'t>>>,
     ) -> Result<()> {
+        self.require_live_weights()?;
         let params = self.bind_params(stream, "reloading parameters", params)?;
         self.resumption.accept(stream, &params)?;
         self.model.follow_params(stream, 0, &params)
@@ -63,6 +64,9 @@ impl<A: GroupSettings> Optimizer<A> {
     ///
     /// Master weights and all other state are kept. A graph that was captured before still uses
     /// the old addresses, so capture it again.
+    ///
+    /// It reads no values, so you may call it while the moving average is
+    /// [swapped in](Self::swap_in_average).
     pub fn rebind_params<'t>(
         &mut self,
         stream: &Stream,
@@ -78,7 +82,6 @@ impl<A: GroupSettings> Optimizer<A> {
         action: &'static str,
         params: impl IntoIterator<Item = impl Into<TensorRef<'t>>>,
     ) -> Result<Vec<TensorRef<'t>>> {
-        self.require_live_weights()?;
         self.model.plan.in_sequence(stream, action, |queue| queue.synchronize())?;
         let params = self.model.gather(params, Into::into);
         self.model.bind(stream, &params).map(|()| params)

@@ -138,6 +138,26 @@ fn swapping_in_and_out_restores_every_bit() -> Outcome {
 }
 
 #[test]
+fn parameters_may_move_while_it_is_swapped_in() -> Outcome {
+    let stream = stream();
+    let params = |value| tensors(&stream, DType::Bf16, &[&[value]]);
+    let mut model =
+        Model::new(&stream, &[Sgd::new(1.0)], params(1.0), |builder| builder.moving_average(DECAY));
+    model.step_with(&stream, 1.0);
+    model.optimizer.swap_in_average(&stream, &mut model.params)?;
+
+    let old = std::mem::replace(&mut model.params, params(8.0));
+    model.optimizer.rebind_params(&stream, &model.params)?;
+    let reloaded = model.optimizer.reload_params(&stream, &model.params);
+    assert_refused!(reloaded, AverageSwappedIn, "swap_out_average");
+    model.optimizer.swap_out_average(&stream, &mut model.params)?;
+    assert_eq!(model.values(&stream), [0.0]);
+    assert_eq!(masters(&stream, &model), [0.0]);
+    assert_eq!(read_all(&stream, &old).concat(), [0.75]);
+    Ok(())
+}
+
+#[test]
 fn every_rank_gets_the_whole_average_and_its_own_weights_back() {
     fn swapped(run: &mut Run<Adam>) -> [Vec<Vec<f64>>; 2] {
         run.model.optimizer.swap_in_average(&run.stream, &mut run.model.params).unwrap();
