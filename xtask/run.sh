@@ -108,6 +108,8 @@ sanitize_with() {
 
 part_sanitize() {
     need compute-sanitizer "install the CUDA toolkit, and put its bin folder on PATH" || return
+    # libtorch's allocator cuts tensors from large blocks, inside which the tools would see no overrun.
+    [[ ! -e $TCH_EXAMPLE ]] || local -x PYTORCH_NO_CUDA_MEMORY_CACHING=1
     local tools=(memcheck racecheck initcheck) jobs=() index log failed=()
     for index in "${!tools[@]}"; do
         sanitize_with "${tools[index]}" "$@" >"$RESULTS/${tools[index]}.log" 2>&1 &
