@@ -1,5 +1,6 @@
 //! Lends libtorch's stream and tensors to fusedstep. All the crate's unsafe code is here.
 
+use std::ops::Range;
 use std::sync::LazyLock;
 use std::{fmt, ptr};
 
@@ -88,6 +89,12 @@ impl Loan<'_> {
         self.alias.data_ptr() as u64
     }
 
+    /// The addresses of its bytes.
+    pub fn span(&self) -> Range<u64> {
+        let start = self.address();
+        start..start + (self.layout.len() * self.kind.elt_size_in_bytes()) as u64
+    }
+
     /// Loans may share storage. Their views then overlap, and fusedstep refuses to write them.
     pub fn view(&self) -> fusedstep::Result<TensorMut<'_>> {
         match self.kind {
@@ -146,8 +153,8 @@ impl fmt::Display for Layout {
 
 /// The address of a tensor's first element, unless it is of a kind that has none, like a sparse one.
 pub fn address_of(tensor: &Tensor) -> Option<u64> {
-    // tch panics if `data_ptr` fails, and has no test for the compressed sparse layouts. Only
-    // strided tensors have no sparse axes.
+    // tch's `data_ptr` panics on a tensor that has no address, so this rules those out first.
+    // `is_sparse` misses the compressed sparse layouts, but `sparse_dim` is not 0 for them.
     let is_strided =
         tensor.defined() && !tensor.is_sparse() && !tensor.is_mkldnn() && tensor.sparse_dim() == 0;
     is_strided.then(|| tensor.data_ptr() as u64)

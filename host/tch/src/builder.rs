@@ -45,10 +45,10 @@ impl<A: GroupSettings> OptimizerBuilder<A> {
         }
     }
 
-    /// Adds a group for each of tch's group numbers, which is named after it.
+    /// Adds a group for each of tch's group numbers, named after it, without the frozen variables.
     pub(crate) fn numbered_groups(mut self, settings: A) -> Self {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        for var in self.store.select(|_| true) {
+        for var in self.store.select(|var| var.tensor.requires_grad()) {
             groups.entry(var.group).or_default().push(var);
         }
         groups.into_iter().fold(self, |builder, (number, vars)| {
@@ -98,14 +98,16 @@ impl<A: GroupSettings> OptimizerBuilder<A> {
 impl OptimizerBuilder<AnyAlgorithm> {
     /// Adds the remaining variables as two groups: `muon` for the hidden matrices, and `adamw` for
     /// the vectors and for everything in `outer_layers`, which are the embeddings and the output
-    /// layer. See [`fusedstep::OptimizerBuilder::muon_with_adamw`].
+    /// layer. Frozen variables are left out. See [`fusedstep::OptimizerBuilder::muon_with_adamw`].
     pub fn muon_with_adamw(mut self, muon: Muon, adamw: Adam, outer_layers: &[&str]) -> Self {
         let vars = self.store.select(|_| true).into_iter().map(|var| (var.name.clone(), var));
         let shape = |var: &Variable| Some(var.tensor.size().iter().map(|&n| n as usize).collect());
         match split_for_muon(vars, shape, outer_layers) {
             Ok(split) => {
-                let [hidden, others] =
-                    [split.muon, split.adamw].map(|vars| vars.into_iter().map(|(_, var)| var));
+                // Frozen variables go only now, since `outer_layers` may name them.
+                let [hidden, others] = [split.muon, split.adamw].map(|vars| {
+                    vars.into_iter().map(|(_, var)| var).filter(|var| var.tensor.requires_grad())
+                });
                 self.with_group("muon".into(), muon.into(), hidden.collect()).with_group(
                     "adamw".into(),
                     adamw.into(),

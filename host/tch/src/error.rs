@@ -38,8 +38,10 @@ pub enum Error {
     #[non_exhaustive]
     WrongType { tensor: String, found: Kind },
 
-    /// A tensor is sparse or strided, or does not simply hold its values.
-    #[error("{tensor} is not dense; pass one that is contiguous or channels-last")]
+    /// A tensor is neither contiguous nor channels-last, or is a view that negates its memory.
+    #[error(
+        "{tensor} is neither contiguous nor channels-last, or is a negated view; pass a contiguous copy"
+    )]
     #[non_exhaustive]
     NotDense { tensor: String },
 

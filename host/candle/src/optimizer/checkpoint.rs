@@ -10,12 +10,12 @@ use super::Optimizer;
 use crate::Result;
 
 impl<A: GroupSettings> Optimizer<A> {
-    /// Saves all but the variables, their being frozen and any accumulated gradients. See
-    /// [`fusedstep::Optimizer::save`].
+    /// Saves the optimizer's state and settings. The file does not hold the variables or any
+    /// accumulated gradients, nor say which variables are frozen. See [`fusedstep::Optimizer::save`].
     ///
     /// # Errors
-    /// A file knows variables by name, so saving and loading fail unless the optimizer has them all
-    /// by name.
+    /// The file lists state under each variable's name. So saving and loading fail if the optimizer
+    /// was built without names, or if it would refuse to step because a variable is in no group.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
         self.check_vars_for_file()?;
         self.refresh_masters()?;

@@ -16,8 +16,10 @@ pub struct Member {
     pub layout: Layout,
     /// The address that fusedstep has for it.
     pub address: u64,
-    /// Its stamp when its master weights and moving average were last in line with it.
+    /// Its stamp when the optimizer last took its values.
     followed: Stamp,
+    /// Keeps the storage of that time alive, so that no replacement can get the same address.
+    followed_storage: Tensor,
 }
 
 /// Changes when libtorch replaces or writes a tensor, but not when our kernels write it.
@@ -46,6 +48,7 @@ impl Member {
                 layout: loan.layout.clone(),
                 address: loan.address(),
                 followed: Stamp::of(tensor)?,
+                followed_storage: tensor.f_data()?,
             };
             Ok((member, loan))
         };
@@ -82,12 +85,18 @@ impl Member {
         Ok(Some(loan))
     }
 
+    /// Whether the optimizer keeps master weights or a moving average for it.
+    pub fn has_copy(&self, has_average: bool) -> bool {
+        has_average || self.kind != Kind::Float
+    }
+
     pub fn was_written(&self) -> Result<bool> {
         Ok(Stamp::of(&self.tensor)? != self.followed)
     }
 
     pub fn mark_followed(&mut self) -> Result<()> {
-        Stamp::of(&self.tensor).map(|stamp| self.followed = stamp)
+        (self.followed, self.followed_storage) = (Stamp::of(&self.tensor)?, self.tensor.f_data()?);
+        Ok(())
     }
 }
 

@@ -12,7 +12,7 @@ use std::fmt;
 use std::iter::zip;
 
 use fusedstep::{GroupSettings, Plan, Stream, TensorMut};
-use tch::{Kind, nn};
+use tch::nn;
 
 use self::member::views;
 pub use self::member::{Member, named_views};
@@ -40,8 +40,10 @@ pub struct Optimizer<A: GroupSettings> {
 }
 
 impl<A: GroupSettings> Optimizer<A> {
-    /// An optimizer for all the trainable variables in `vars`. It has a group for each number given
-    /// to `nn::Path::set_group`, named after that number, so usually just `"0"`.
+    /// An optimizer for the variables in `vars` that require a gradient. It has a group for each
+    /// number that they got from `nn::Path::set_group`, named after it, so usually just `"0"`.
+    ///
+    /// A frozen variable gets no state. If you unfreeze it, [add a group](Self::add_group) for it.
     ///
     /// ```
     /// use fusedstep_tch::{Optimizer, Sgd};
@@ -123,7 +125,8 @@ impl<A: GroupSettings> Optimizer<A> {
     ///
     /// The optimizer does this itself when a variable has been replaced or written in place, as by
     /// `set_data`, `copy_` or `VarStore::load`. Call it only after writes that autograd does not count,
-    /// such as those through `Tensor::data`, or to accept other values than a loaded state's.
+    /// such as those through `Tensor::data`, or after changing variables on purpose between a load
+    /// and the first step.
     pub fn reload_vars(&mut self) -> Result<()> {
         self.with_params(|inner, stream, params| inner.refresh_params(stream, params))?;
         self.mark_followed()
@@ -154,14 +157,14 @@ impl<A: GroupSettings> Optimizer<A> {
         Ok(work(inner, bridge.stream(), views(&loans)?)?)
     }
 
-    /// Has the master weights and the moving average follow any write to their variables.
+    /// Has the master weights follow any write to their variables. A moving average follows only
+    /// if its variable has never been stepped.
     fn refresh_masters(&mut self) -> Result<()> {
         if self.is_resuming {
             return Ok(());
         }
         let has_average = self.inner.average_decay().is_some();
-        for member in self.members.iter().filter(|member| has_average || member.kind != Kind::Float)
-        {
+        for member in self.members.iter().filter(|member| member.has_copy(has_average)) {
             if member.was_written()? {
                 return self.reload_vars();
             }
@@ -193,7 +196,14 @@ fn lend_params<'b>(
     let loans = members.iter().map(|member| member.lend(bridge)).collect::<Result<Vec<_>>>()?;
     if zip(&*members, &loans).any(|(member, loan)| member.address != loan.address()) {
         inner.rebind_params(bridge.stream(), views(&loans)?)?;
-        zip(members, &loans).for_each(|(member, loan)| member.address = loan.address());
+        let has_average = inner.average_decay().is_some();
+        for (member, loan) in zip(members, &loans) {
+            member.address = loan.address();
+            // There is nothing to refresh for it, so its old storage can be freed now.
+            if !member.has_copy(has_average) {
+                member.mark_followed()?;
+            }
+        }
     }
     Ok(loans)
 }

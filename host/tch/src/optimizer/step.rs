@@ -1,14 +1,16 @@
 //! From a loss to updated variables.
 
+use std::collections::BTreeSet;
 use std::iter::zip;
 
 use fusedstep::ops::{self, Scale, ScaleTensors};
 use fusedstep::{GroupSettings, Update};
 use tch::{COptimizer, Kind, Tensor};
 
-use super::member::{optional_views, views};
+use super::member::{Member, optional_views, views};
 use super::{Optimizer, lend_params};
 use crate::Result;
+use crate::bridge::Loan;
 
 impl<A: GroupSettings> Optimizer<A> {
     /// [Drops](Self::drop_grad) the old gradients, runs the backward pass of the
@@ -68,19 +70,51 @@ impl<A: GroupSettings> Optimizer<A> {
     ///
     /// They stay defined, so a variable that the next backward pass does not reach is still decayed
     /// and moved by its momentum. To leave it out, use [`drop_grad`](Self::drop_grad).
+    ///
+    /// autograd sometimes gives several variables gradients that share memory. Those are dropped
+    /// instead, since the next backward pass would add each variable's gradient to all of them.
     pub fn zero_grad(&mut self) -> Result<()> {
         let Self { members, grad_plan, bridge, .. } = self;
         let grads = members.iter().map(|member| member.lend_grad(bridge));
-        let grads = grads.collect::<Result<Vec<_>>>()?;
+        let mut grads = grads.collect::<Result<Vec<_>>>()?;
+        let shared = overlapping(&grads);
+        if !shared.is_empty() {
+            drop_grads(shared.iter().map(|&index| &members[index]))?;
+            shared.into_iter().for_each(|index| grads[index] = None);
+        }
         Ok(ops::zero(bridge.stream(), grad_plan, optional_views(&grads)?)?)
     }
 
     /// Makes every gradient undefined and frees its memory, with no launch. This is what tch's own
     /// `zero_grad` does, and PyTorch's by default.
     pub fn drop_grad(&mut self) -> Result<()> {
-        // Only libtorch's optimizers can do it through tch. One that never steps has no state.
-        let mut theirs = COptimizer::sgd(0.0, 0.0, 0.0, 0.0, false)?;
-        self.members.iter().try_for_each(|member| theirs.add_parameters(&member.tensor, 0))?;
-        Ok(theirs.zero_grad()?)
+        drop_grads(&self.members)
     }
+}
+
+fn drop_grads<'m>(members: impl IntoIterator<Item = &'m Member>) -> Result<()> {
+    // tch can make a gradient undefined only through one of libtorch's optimizers. This one
+    // allocates no state, because it never steps.
+    let mut theirs = COptimizer::sgd(0.0, 0.0, 0.0, 0.0, false)?;
+    members.into_iter().try_for_each(|member| theirs.add_parameters(&member.tensor, 0))?;
+    Ok(theirs.zero_grad()?)
+}
+
+/// The indices of the loans that share memory with another.
+fn overlapping(loans: &[Option<Loan<'_>>]) -> BTreeSet<usize> {
+    let spans = zip(0.., loans).filter_map(|(index, loan)| Some((index, loan.as_ref()?.span())));
+    let mut spans: Vec<_> = spans.filter(|(_, span)| !span.is_empty()).collect();
+    spans.sort_unstable_by_key(|(_, span)| span.start);
+    let mut found = BTreeSet::new();
+    // Of the loans so far, the one that reaches furthest.
+    let (mut furthest, mut end) = (0, 0);
+    for (index, span) in spans {
+        if span.start < end {
+            found.extend([furthest, index]);
+        }
+        if span.end > end {
+            (furthest, end) = (index, span.end);
+        }
+    }
+    found
 }

@@ -1,7 +1,7 @@
 //! Gradients that are undefined, zeroed, accumulated or ignored.
 
 use anyhow::Result;
-use fusedstep_tch::{Adam, LossScale, Optimizer, Sgd};
+use fusedstep_tch::{Adam, LossScale, Muon, Optimizer, Sgd};
 use tch::nn::{self, OptimizerConfig};
 use tch::{Device, Kind};
 
@@ -10,7 +10,9 @@ use crate::support::*;
 on_each_device!(
     unreached_variables_are_left_out_as_in_libtorch,
     zero_grad_zeroes_in_place_and_drop_grad_undefines,
+    zero_grad_drops_gradients_that_share_storage,
     micro_batches_add_up,
+    frozen_variables_get_no_state,
     a_frozen_variable_ignores_its_old_gradient,
     unfrozen_and_new_variables_join_through_add_group,
 );
@@ -45,6 +47,47 @@ fn zero_grad_zeroes_in_place_and_drop_grad_undefines(device: Device) -> Result<(
     optimizer.drop_grad()?;
     assert!(NAMES.iter().all(|name| !var(&vars, name).grad().defined()));
     Ok(())
+}
+
+fn zero_grad_drops_gradients_that_share_storage(device: Device) -> Result<()> {
+    let vars = nn::VarStore::new(device);
+    let [a, b, c] = ["a", "b", "c"].map(|name| vars.root().zeros(name, &[3]));
+    let x = pattern(&[1, 3], 0, device);
+    let loss = || ((a.unsqueeze(0) + b.unsqueeze(0)) * &x).sum(Kind::Float) + c.sum(Kind::Float);
+    let mut sgd = Optimizer::new(&vars, Sgd::new(1.0))?;
+    for _ in 0..2 {
+        loss().backward();
+        assert_eq!(a.grad().data_ptr(), b.grad().data_ptr());
+        sgd.step()?;
+        sgd.zero_grad()?;
+        assert!(!a.grad().defined() && !b.grad().defined());
+        assert_eq!(values(&c.grad()), [0.0; 3]);
+    }
+    assert_eq!([&a, &b].map(values), [(); 2].map(|()| values(&(&x * -2.0))));
+    Ok(())
+}
+
+fn frozen_variables_get_no_state(device: Device) -> Result<()> {
+    let vars = model(Kind::Float, device);
+    let mut scalar = var(&vars, "scalar").set_requires_grad(false);
+    scalar.set_data(&scalar.to_kind(Kind::Double));
+    let kernel = var(&vars, "kernel").set_requires_grad(false);
+    let adam = Adam::new(0.1);
+    let plain = Optimizer::new(&vars, adam)?;
+    assert_eq!(Vec::from_iter(plain.inner().param_names()), ["empty", "matrix", "bias"]);
+
+    // A frozen layer may still be named as an outer one.
+    let builder = Optimizer::builder(&vars).muon_with_adamw(Muon::new(0.1), adam, &["kernel"]);
+    let mut split = builder.build()?;
+    assert_eq!(Vec::from_iter(split.inner().param_names()), ["matrix", "bias", "empty"]);
+    train(&mut split, &vars, [0])?;
+    let _ = kernel.set_requires_grad(true);
+    assert_refused!(split.step(), Ungrouped, "`kernel`");
+
+    // Freezing may leave one of the two groups empty.
+    let _ = var(&vars, "matrix").set_requires_grad(false);
+    let builder = Optimizer::builder(&vars).muon_with_adamw(Muon::new(0.1), adam, &["kernel"]);
+    train(&mut builder.build()?, &vars, [1])
 }
 
 fn micro_batches_add_up(device: Device) -> Result<()> {

@@ -11,6 +11,8 @@ on_each_device!(
     channels_last_matches_libtorch,
     replaced_storage_is_followed_and_the_old_is_left_alone,
     writes_to_half_variables_reach_their_master_weights,
+    a_half_variable_that_is_replaced_twice_is_followed,
+    variables_may_move_while_the_average_is_swapped_in,
     variables_may_be_unaligned_parts_of_one_storage,
 );
 
@@ -80,6 +82,38 @@ fn writes_to_half_variables_reach_their_master_weights(device: Device) -> Result
     sgd.reload_vars()?;
     assert_eq!(step(&mut sgd, &x)?, [1.5; 2]);
     Ok(())
+}
+
+fn a_half_variable_that_is_replaced_twice_is_followed(device: Device) -> Result<()> {
+    let vars = nn::VarStore::new(device);
+    let mut x = vars.root().add("x", Tensor::ones([4096], (Kind::BFloat16, device)), true);
+    let mut sgd = Optimizer::new(&vars, Sgd::new(0.5))?;
+    // An allocator is only likely to hand out the address that it has just got back.
+    for value in 2..22_u8 {
+        x.set_data(&x.zeros_like());
+        x.set_data(&x.full_like(f64::from(value)));
+        sgd.backward_step(&x.sum(Kind::Float))?;
+        assert_eq!(values(&x)[0], f32::from(value) - 0.5);
+    }
+    Ok(())
+}
+
+fn variables_may_move_while_the_average_is_swapped_in(device: Device) -> Result<()> {
+    let mut vars = model(Kind::Float, device);
+    let builder = Optimizer::builder(&vars).group("all", Sgd::new(0.1), |_| true);
+    let mut optimizer = builder.build_with(|options| options.moving_average(0.75))?;
+    train(&mut optimizer, &vars, 0..2)?;
+    let trained = weights(&vars);
+
+    optimizer.swap_in_average()?;
+    vars.half();
+    vars.float();
+    assert_ne!(weights(&vars), trained);
+    assert_refused!(optimizer.step(), Fusedstep, "swap_out_average");
+    assert_refused!(optimizer.reload_vars(), Fusedstep, "swap_out_average");
+    optimizer.swap_out_average()?;
+    assert_eq!(weights(&vars), trained);
+    train(&mut optimizer, &vars, [2])
 }
 
 fn variables_may_be_unaligned_parts_of_one_storage(device: Device) -> Result<()> {
