@@ -13,7 +13,7 @@ use crate::support::*;
 
 /// Holds up a stream until it is dropped. Drop it before any buffer, since freeing waits.
 pub struct Gate {
-    _open: Sender<()>,
+    opener: Sender<()>,
 }
 
 impl Gate {
@@ -28,7 +28,14 @@ impl Gate {
         let receiver = Box::into_raw(Box::new(receiver));
         // SAFETY: the stream is live, and `wait` takes this box and makes no CUDA calls.
         ok(unsafe { driver::cuLaunchHostFunc(stream.as_raw(), wait, receiver.cast()) });
-        Self { _open: sender }
+        Self { opener: sender }
+    }
+
+    /// Opens it, and fails if it had given up waiting. A busy stream would not show that, since a call
+    /// that waited may have queued more work afterwards.
+    #[track_caller]
+    pub fn open_in_time(self) {
+        assert!(self.opener.send(()).is_ok(), "a call waited for the device");
     }
 }
 
@@ -60,9 +67,8 @@ fn a_step_returns_before_earlier_work_ends_and_then_sees_what_it_wrote() -> Outc
 
             let gate = Gate::close(stream);
             step(&mut model, &second, 2.0)?;
-            assert!(is_busy(stream), "the step waited for the device");
             assert_eq!(model.optimizer.poll_report(), None);
-            drop(gate);
+            gate.open_in_time();
 
             assert_eq!(model.report(stream).step, 2);
             assert_eq!(model.params[0].read(stream), [0.25; 4]);
@@ -156,8 +162,7 @@ fn steering_a_thousand_groups_and_watching_them_never_waits() -> Outcome {
         optimizer.set_average_decay(&stream, 0.9)?;
         model.step(&stream, &grads)?;
         assert_eq!(model.optimizer.grad_norms()?.map(|norms| norms.attempt()), Some(1));
-        assert!(is_busy(&stream), "a call waited for the device");
-        drop(gate);
+        gate.open_in_time();
 
         assert_eq!(model.report(&stream).step, 2);
         assert_eq!(model.values(&stream), [0.75; 1000]);

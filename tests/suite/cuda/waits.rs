@@ -8,7 +8,7 @@ use fusedstep::ops::Norm;
 use fusedstep::{Buffer, GradAccumulator, Graph, LossScale, LossScaler, Plan, Sgd, Stream};
 
 use super::alone;
-use super::driver::{enter_primary_context, is_busy};
+use super::driver::enter_primary_context;
 use super::held_back::Gate;
 use crate::support::*;
 
@@ -27,8 +27,7 @@ fn an_objects_first_call_does_not_wait_for_a_kernel_to_compile() -> Outcome {
         scaler.unscale(&stream, &mut plan, [&mut grad])?;
         sums.add(&stream, 3.0, [Some(&grad)])?;
         scaler.update(&stream)?;
-        assert!(is_busy(&stream), "a call waited for the device");
-        drop(gate);
+        gate.open_in_time();
         assert_eq!(sums.grads().next().unwrap().to_vec(&stream)?, [6.0]);
         Ok(())
     })
@@ -47,8 +46,8 @@ fn a_gpu_that_is_opened_again_has_its_kernels_and_counts_its_own_bytes() -> Outc
                 Gate::close(&stream)
             });
             Norm::l2().total(&mut norm).run(&stream, &mut plan, [&x])?;
-            assert!(!reopened || is_busy(&stream), "the kernels were compiled again");
-            drop(gate);
+            // Compiling the kernels again would wait.
+            gate.into_iter().for_each(Gate::open_in_time);
             assert_eq!(norm.to_vec(&stream)?, [5.0]);
         }
         Ok(())
@@ -70,8 +69,7 @@ fn each_queued_upload_keeps_its_own_bytes() -> Outcome {
         };
         let gate = Gate::close(&stream);
         (0..40).try_for_each(|number| step(&mut model, number))?;
-        assert!(is_busy(&stream), "an upload waited for the device");
-        drop(gate);
+        gate.open_in_time();
         // More uploads than there are pinned slots, so every slot is used again.
         (40..1500).try_for_each(|number| step(&mut model, number))?;
         assert_eq!(model.values(&stream), [expected]);
