@@ -8,31 +8,20 @@ use fusedstep_kernels::abi::{
     HopperAttentionArgs, Matrix, TensorMap,
 };
 use fusedstep_kernels::kernel::Kernel;
-use fusedstep_kernels::list;
 
+use super::kernels::{Kernels, kernels};
 use super::order::order;
 use crate::{Result, Stream};
 
-struct Kernels {
-    forward: &'static Kernel<HopperAttentionArgs<AttentionArgs>>,
-    query_grad: &'static Kernel<HopperAttentionArgs<AttentionGradArgs>>,
-    key_grad: &'static Kernel<HopperAttentionArgs<AttentionGradArgs>>,
-}
-
-impl Kernels {
-    fn of(format: Format, width: u32) -> Self {
-        macro_rules! kernels {
-            ($module:ident) => {{
-                use list::$module::{forward, key_grad, query_grad};
-                Self { forward: &forward, query_grad: &query_grad, key_grad: &key_grad }
-            }};
-        }
-        match (width, format) {
-            (128, Format::F16) => kernels!(attention_hopper_128_f16),
-            (128, _) => kernels!(attention_hopper_128_bf16),
-            (_, Format::F16) => kernels!(attention_hopper_64_f16),
-            (_, _) => kernels!(attention_hopper_64_bf16),
-        }
+fn kernels_for(
+    format: Format,
+    width: u32,
+) -> Kernels<HopperAttentionArgs<AttentionArgs>, HopperAttentionArgs<AttentionGradArgs>> {
+    match (width, format) {
+        (128, Format::F16) => kernels!(attention_hopper_128_f16),
+        (128, _) => kernels!(attention_hopper_128_bf16),
+        (_, Format::F16) => kernels!(attention_hopper_64_f16),
+        (_, _) => kernels!(attention_hopper_64_bf16),
     }
 }
 
@@ -57,7 +46,7 @@ pub unsafe fn forward(
     let AttentionArgs { q, k, v, y, shape, .. } = args;
     let launch = Launch { stream, shape, width, keeps: Side::Queries };
     // SAFETY: the module's conditions.
-    unsafe { launch.run(Kernels::of(format, width).forward, args, &[q], [k, v], &[y]) }
+    unsafe { launch.run(kernels_for(format, width).forward, args, &[q], [k, v], &[y]) }
 }
 
 pub unsafe fn backward(
@@ -69,7 +58,7 @@ pub unsafe fn backward(
         forward: AttentionArgs { q, k, v, y, shape, .. }, dy, dq, dk, dv, ..
     } = args;
     let (kernels, keeping) =
-        (Kernels::of(format, width), |keeps| Launch { stream, shape, width, keeps });
+        (kernels_for(format, width), |keeps| Launch { stream, shape, width, keeps });
     // SAFETY: the module's conditions. The first kernel leaves the terms that the second reads.
     unsafe {
         keeping(Side::Queries).run(kernels.query_grad, args, &[q, dy, y], [k, v], &[dq])?;

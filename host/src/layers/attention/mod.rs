@@ -2,6 +2,7 @@
 
 mod bind;
 mod hopper;
+mod kernels;
 mod launch;
 mod order;
 mod portable;

@@ -6,33 +6,22 @@ use fusedstep_kernels::abi::{
     AttentionArgs, AttentionGradArgs, AttentionShape, AttentionTile, Format, PortableArgs,
 };
 use fusedstep_kernels::kernel::Kernel;
-use fusedstep_kernels::list;
 
+use super::kernels::{Kernels, kernels};
 use super::order::order;
 use crate::{Result, Stream};
 
-struct Kernels {
-    forward: &'static Kernel<PortableArgs<AttentionArgs>>,
-    query_grad: &'static Kernel<PortableArgs<AttentionGradArgs>>,
-    key_grad: &'static Kernel<PortableArgs<AttentionGradArgs>>,
-}
-
-impl Kernels {
-    fn of(format: Format, width: u32) -> Self {
-        macro_rules! kernels {
-            ($module:ident) => {{
-                use list::$module::{forward, key_grad, query_grad};
-                Self { forward: &forward, query_grad: &query_grad, key_grad: &key_grad }
-            }};
-        }
-        match (width, format) {
-            (32, Format::F16) => kernels!(attention_32_f16),
-            (32, _) => kernels!(attention_32_bf16),
-            (64, Format::F16) => kernels!(attention_64_f16),
-            (64, _) => kernels!(attention_64_bf16),
-            (_, Format::F16) => kernels!(attention_128_f16),
-            (_, _) => kernels!(attention_128_bf16),
-        }
+fn kernels_for(
+    format: Format,
+    width: u32,
+) -> Kernels<PortableArgs<AttentionArgs>, PortableArgs<AttentionGradArgs>> {
+    match (width, format) {
+        (32, Format::F16) => kernels!(attention_32_f16),
+        (32, _) => kernels!(attention_32_bf16),
+        (64, Format::F16) => kernels!(attention_64_f16),
+        (64, _) => kernels!(attention_64_bf16),
+        (_, Format::F16) => kernels!(attention_128_f16),
+        (_, _) => kernels!(attention_128_bf16),
     }
 }
 
@@ -44,7 +33,7 @@ pub unsafe fn forward(
     let ([tile, ..], shape) = (AttentionTile::for_width(width), args.shape);
     let grid = [shape.queries.div_ceil(tile.rows), shape.group];
     // SAFETY: the module's conditions.
-    unsafe { launch(stream, (Kernels::of(format, width).forward, args), (shape, width), grid) }
+    unsafe { launch(stream, (kernels_for(format, width).forward, args), (shape, width), grid) }
 }
 
 pub unsafe fn backward(
@@ -53,7 +42,7 @@ pub unsafe fn backward(
     args: AttentionGradArgs,
 ) -> Result<()> {
     let ([_, of_queries, of_keys], shape) = (AttentionTile::for_width(width), args.forward.shape);
-    let kernels = Kernels::of(format, width);
+    let kernels = kernels_for(format, width);
     let by_queries = [shape.queries.div_ceil(of_queries.rows), shape.group];
     let by_keys = [shape.keys.div_ceil(of_keys.rows), 1];
     // SAFETY: the module's conditions. The first kernel leaves the terms that the second reads, since
