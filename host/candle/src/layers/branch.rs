@@ -66,22 +66,29 @@ pub fn forward_alone(
     Ok(attach(inputs, y, move |bridge, _, dy| backward(bridge, dy, needs_dx))?)
 }
 
-/// The backward pass of linear layers that all take `x`, given the gradients of their outputs. Returns
-/// the sum of their `dx`, and then the gradients of each one's weight and bias.
-pub fn side_by_side_backward(
+/// The backward pass of a branch. All its `linears` but the last take `x`, a middle part makes `hidden` from
+/// their outputs, and the last takes that. `middle` turns the gradient of `hidden` into those of the outputs.
+pub fn backward_around<const N: usize>(
     bridge: &Bridge,
     linears: &[Linear],
-    x: &Tensor,
-    dys: impl IntoIterator<Item = Option<Tensor>>,
-    needs_dx: bool,
+    [x, hidden]: [&Tensor; 2],
+    (dy, needs_dx): (Tensor, bool),
+    middle: impl FnOnce(Tensor) -> Result<[Option<Tensor>; N]>,
 ) -> Result<Gradients> {
+    const COMPUTED: &str = "every gradient inside a branch is computed";
+    let [dhidden, of_last @ ..] = linears[N].launch_backward(bridge, hidden, dy, true, None)?;
     let mut gradients = vec![None];
-    for (linear, dy) in zip(linears, dys) {
-        let dy = dy.expect("every gradient inside a branch is computed");
-        let [dx, dweight, dbias] =
-            linear.launch_backward(bridge, x, dy, needs_dx, gradients[0].take())?;
+    for (linear, dy) in zip(linears, middle(dhidden.expect(COMPUTED))?) {
+        let [dx, dweight, dbias] = linear.launch_backward(
+            bridge,
+            x,
+            dy.expect(COMPUTED),
+            needs_dx,
+            gradients[0].take(),
+        )?;
         gradients[0] = dx;
         gradients.extend([dweight, dbias]);
     }
+    gradients.extend(of_last);
     Ok(gradients)
 }

@@ -5,7 +5,7 @@ use candle_nn::{Activation, VarBuilder};
 use fusedstep::layers::Gated;
 
 use super::arguments::Arguments;
-use super::branch::{Backward, Branch, Fuse, Fused, forward_alone, side_by_side_backward};
+use super::branch::{Backward, Branch, Fuse, Fused, backward_around, forward_alone};
 use super::gated;
 use super::linear::{Linear, with_any_bias};
 use crate::bridge::Bridge;
@@ -84,13 +84,9 @@ impl Fused for Checked {
         let y = linears[2].launch_forward(bridge, &hidden, residual)?;
 
         let backward = move |bridge: &Bridge, dy, needs_dx| {
-            let [dhidden, dweight, dbias] =
-                linears[2].launch_backward(bridge, &hidden, dy, true, None)?;
-            let dhidden = dhidden.expect("it was asked for");
-            let dys = gated::launch_backward(bridge, gated, &inputs, dhidden, [true; 2])?;
-            let mut gradients = side_by_side_backward(bridge, &linears[..2], &x, dys, needs_dx)?;
-            gradients.extend([dweight, dbias]);
-            Ok(gradients)
+            backward_around(bridge, &linears, [&x, &hidden], (dy, needs_dx), |dhidden| {
+                gated::launch_backward(bridge, gated, &inputs, dhidden, [true; 2])
+            })
         };
         Ok((y, Box::new(backward)))
     }

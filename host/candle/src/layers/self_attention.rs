@@ -6,7 +6,7 @@ use fusedstep::layers;
 
 use super::arguments::{Arguments, require};
 use super::attention::{Attention, Extents, Pass, has_kernel};
-use super::branch::{Backward, Branch, Fuse, Fused, forward_alone, side_by_side_backward};
+use super::branch::{Backward, Branch, Fuse, Fused, backward_around, forward_alone};
 use super::linear::{Linear, with_any_bias};
 use super::rotary::{Direction, Rotary};
 use crate::bridge::Bridge;
@@ -172,16 +172,12 @@ impl Fused for Checked {
         let y = self.linears[3].launch_forward(bridge, &mixed, residual)?;
 
         let backward = move |bridge: &Bridge, dy, needs_dx| {
-            let [dmixed, dweight, dbias] =
-                self.linears[3].launch_backward(bridge, &mixed, dy, true, None)?;
-            let dmixed = dmixed.expect("it was asked for");
-            let dys = pass.backward(bridge, mixed.clone(), dmixed, [true; 3])?;
-            let [dq, dk] = [0, 1].map(|i| dys[i].as_ref().expect("they were asked for"));
-            self.turn(bridge, [dq, dk], Direction::Backward)?;
-            let mut gradients =
-                side_by_side_backward(bridge, &self.linears[..3], &x, dys, needs_dx)?;
-            gradients.extend([dweight, dbias]);
-            Ok(gradients)
+            backward_around(bridge, &self.linears, [&x, &mixed], (dy, needs_dx), |dmixed| {
+                let dys = pass.backward(bridge, mixed.clone(), dmixed, [true; 3])?;
+                let [dq, dk] = [0, 1].map(|i| dys[i].as_ref().expect("they were asked for"));
+                self.turn(bridge, [dq, dk], Direction::Backward)?;
+                Ok(dys)
+            })
         };
         Ok((y, Box::new(backward)))
     }
