@@ -41,19 +41,15 @@ impl<'a> GemmScratch<'a> {
         let is_worth_copying = network.format.is_half() || outputs > SCALAR.columns;
         let mut x = None;
         if is_worth_copying && pads(network, batch, 0) {
-            match fits([batch, inputs], size) {
+            match copy_bytes([batch, inputs], size) <= MAX_COPY_BYTES {
                 true => x = Some(start.matrix([batch, inputs], size)),
                 // Unused, but the scratch must also serve any smaller batch.
                 false => start.skip(MAX_COPY_BYTES),
             }
         }
-        let ends =
-            (0..network.layers()).filter(|&layer| pads(network, batch, layer)).map(|layer| {
-                let mut end = start;
-                end.matrix(network.shape(layer), size);
-                end
-            });
-        let split_k = ends.max_by_key(|end| end.address).unwrap_or(start);
+        let padded = (0..network.layers()).filter(|&layer| pads(network, batch, layer));
+        let mut split_k = start;
+        split_k.skip(padded.map(|layer| copy_bytes(network.shape(layer), size)).max().unwrap_or(0));
         Self { network, batch, x, weight: start, split_k }
     }
 
@@ -94,11 +90,11 @@ fn pads(network: &Network, batch: u32, layer: usize) -> bool {
     !inputs.is_multiple_of(VECTOR_BYTES / network.format.size())
         && work >= LEAST_PADDED_WORK
         && network.narrow_width().is_none()
-        && fits([outputs, inputs], network.format.size())
+        && copy_bytes([outputs, inputs], network.format.size()) <= MAX_COPY_BYTES
 }
 
-fn fits(shape: [u32; 2], element_bytes: u32) -> bool {
+fn copy_bytes(shape: [u32; 2], element_bytes: u32) -> u64 {
     let mut end = Cursor { address: 0 };
     end.matrix(shape, element_bytes);
-    end.address <= MAX_COPY_BYTES
+    end.address
 }

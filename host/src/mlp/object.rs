@@ -14,7 +14,7 @@ use crate::{Error, Float, Result, Stream, TensorMut, TensorRef, Update, View, Vi
 
 /// A [`Network`] with all the memory that training it needs. See the [module's example](super).
 ///
-/// No pass waits or allocates, so each can be captured in a [`Graph`](crate::Graph).
+/// Neither pass of training waits or allocates, so both can be captured in a [`Graph`](crate::Graph).
 ///
 /// Its parameters are named `LAYER.weight` and `LAYER.bias`. Every list of them, or of their
 /// gradients, has the weights from the first layer to the last, and then the biases.
@@ -105,6 +105,9 @@ impl<T: Float> Mlp<T> {
     ) -> Result<View<'_, T>> {
         let x = x.into();
         let batch = self.rows_of(x)?;
+        if batch > self.max_batch {
+            return Err(Error::TooLarge { what: "the batch", limit: self.max_batch as u64 });
+        }
         let Self { network, params, space, binder, .. } = self;
         let tensors = Forward {
             x,
@@ -123,7 +126,7 @@ impl<T: Float> Mlp<T> {
     /// # Errors
     /// [`Error::LengthMismatch`] unless `x` is whole rows, besides those for a bad tensor.
     pub fn infer(&mut self, stream: &Stream, tensors: Inference<'_>) -> Result<()> {
-        let batch = self.whole_rows(tensors.x)?;
+        let batch = self.rows_of(tensors.x)?;
         self.binder.infer(stream, &self.network, batch, tensors, self.params.layers())
     }
 
@@ -190,20 +193,13 @@ impl<T: Float> Mlp<T> {
         binder.backward(stream, network, batch, (tensors, dx), params.weights_and_grads())
     }
 
-    fn whole_rows(&self, x: TensorRef<'_>) -> Result<usize> {
+    fn rows_of(&self, x: TensorRef<'_>) -> Result<usize> {
         let (found, width) = (x.len(), self.network.widths()[0]);
         if !found.is_multiple_of(width) {
             let (tensor, expected) = (format!("`x`, in rows of {width},"), found / width * width);
             return Err(Error::LengthMismatch { tensor, found, expected: expected.max(width) });
         }
         Ok(found / width)
-    }
-
-    fn rows_of(&self, x: TensorRef<'_>) -> Result<usize> {
-        match self.whole_rows(x)? {
-            batch if batch <= self.max_batch => Ok(batch),
-            _ => Err(Error::TooLarge { what: "the batch", limit: self.max_batch as u64 }),
-        }
     }
 
     /// Every parameter with its name, for [`OptimizerBuilder::group`](crate::OptimizerBuilder::group).
