@@ -11,7 +11,7 @@ use core::array::from_fn;
 use core::marker::PhantomData;
 use core::mem::offset_of;
 
-use super::cores::{Cores, fragment_offsets, pack};
+use super::cores::{Cores, fragment_offsets, pack, wait_for_copies};
 use super::gradients::Gradients;
 use super::parameters::Parameters;
 use super::tiles::{Tiles, anew, prefetch};
@@ -39,20 +39,25 @@ pub unsafe fn backward<T: Stored<Real = f32>, C: Cores, const N: usize, const LA
         let tops = [block.corner[1], block.corner[1] + block.corner[0]];
         let mut gradients: [Gradients<N>; LAYERS] = from_fn(|_| Gradients::zero(tops));
         Tiles::<T, N>::fill(&block.tiles.input(0), &args.x, top);
+        wait_for_copies();
         C::publish();
         while top < args.x.rows {
             block.load(top, stride);
             for layer in 1..LAYERS {
                 if has(layer) {
+                    if layer != 1 {
+                        C::publish();
+                    }
                     block.compute_input(layer, top);
                 }
             }
-            if args.depth == 1 {
-                C::publish();
-            }
+            // The loads have had all those products to arrive in.
+            wait_for_copies();
             if args.last.activation != Activation::None {
+                warp::sync_warp();
                 block.compute_last_dz(top);
             }
+            C::publish();
             for layer in (0..LAYERS).rev() {
                 if has(layer) {
                     block.go_down(layer, &mut gradients[layer]);
@@ -61,7 +66,8 @@ pub unsafe fn backward<T: Stored<Real = f32>, C: Cores, const N: usize, const LA
             if args.dx.is_present() {
                 let rows = Tiles::<T, N>::own_rows();
                 block.tiles.gradient(0).drain(rows, &anew(&args.dx), [top, 0], Reuse::Soon);
-                thread::sync_threads();
+                // The warp's next loads go to the same rows.
+                warp::sync_warp();
             }
             block.tiles = block.tiles.next_turn();
             top += stride;
@@ -127,7 +133,7 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
         prefetch(&args.x, top + 2 * stride);
     }
 
-    /// Computes and publishes a layer's input, from that of the layer below. Rows past the batch become
+    /// Computes a layer's input, from that of the layer below. Rows past the batch become
     /// zeros, since the biases alone could make them infinite, and `dW` would then be NaN.
     #[inline(always)]
     unsafe fn compute_input(&self, layer: usize, top: u32) {
@@ -143,11 +149,10 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
                 false => rounded(&z, pack::<T>),
             };
             C::stage(&self.tiles.input(layer as u32), self.corner, y);
-            C::publish();
         }
     }
 
-    /// Turns `dy` into the last layer's `dZ`, and publishes it.
+    /// Turns the warp's own rows of `dy` into the last layer's `dZ`. They need only have arrived.
     #[inline(always)]
     unsafe fn compute_last_dz(&self, top: u32) {
         let Self { args, tiles, .. } = self;
@@ -167,7 +172,6 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
                     dz.store_shared(dy.at(at));
                 },
             );
-            C::publish();
         }
     }
 

@@ -24,6 +24,12 @@ pub fn pack<T: Stored>(pair: [f32; 2]) -> u32 {
     Pack::encode(T::STORED_AS, pair).words()[0]
 }
 
+#[inline(always)]
+pub fn wait_for_copies() {
+    copy::commit();
+    copy::wait::<0>();
+}
+
 /// What this lane gives `ldmatrix` or `stmatrix` for each k-block of 16 × 64 elements from `corner` on.
 #[inline(always)]
 pub fn fragment_offsets<T: Stored>(tile: &Tile<T>, corner: [u32; 2]) -> [u32; 4] {
@@ -44,14 +50,13 @@ pub trait Cores {
     #[inline(always)]
     fn fence() {}
 
-    /// Ends the block's reads of shared memory, and makes its writes and copies there visible.
+    /// Ends the block's reads of shared memory, and makes its writes there visible, and the copies that
+    /// were [waited for](wait_for_copies).
     ///
     /// # Safety
     /// Every thread of the block makes this call.
     #[inline(always)]
     unsafe fn publish() {
-        copy::commit();
-        copy::wait::<0>();
         Self::fence();
         // SAFETY: the caller's condition.
         unsafe { thread::sync_threads() };

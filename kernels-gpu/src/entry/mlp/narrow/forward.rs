@@ -5,7 +5,7 @@
 
 use core::mem::offset_of;
 
-use super::cores::{Cores, pack};
+use super::cores::{Cores, pack, wait_for_copies};
 use super::held_rows::{GROUP, HeldRows, has_whole_vectors};
 use super::parameters::Parameters;
 use crate::abi::{Matrix, NarrowForwardArgs, NarrowForwardLayer};
@@ -39,6 +39,7 @@ pub unsafe fn forward<T: Stored<Real = f32>, C: Cores, const GROUPS: usize>(
             let NarrowForwardLayer { weight, activate, bias_copy, .. } = layer(args, index);
             [weight, activate.bias, bias_copy]
         });
+        wait_for_copies();
         C::publish();
         parameters.interleave(args.depth);
         C::publish();

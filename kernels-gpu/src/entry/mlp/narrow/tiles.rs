@@ -21,6 +21,7 @@ pub struct Tiles<T, const N: usize> {
 impl<T: Stored, const N: usize> Tiles<T, N> {
     pub const WIDTH: u32 = 8 * N as u32;
     pub const THREADS: u32 = Self::WIDTH / SIDE * WARPGROUP;
+    const WARP_ROWS: u32 = SIDE * WARP_SIZE / Self::THREADS;
     pub const FIRST_TURN: Self = Self { turn: 0, element: PhantomData };
 
     #[inline(always)]
@@ -54,19 +55,21 @@ impl<T: Stored, const N: usize> Tiles<T, N> {
     /// The rows of a tile in which this warp moves vectors.
     #[inline(always)]
     pub fn own_rows() -> Team {
-        let (rank, rows) = (afresh(thread::thread_idx_x()), SIDE * WARP_SIZE / Self::THREADS);
-        Team::warp(rank % WARP_SIZE, rank / WARP_SIZE * rows, rows)
+        let rank = afresh(thread::thread_idx_x());
+        Team::warp(rank % WARP_SIZE, rank / WARP_SIZE * Self::WARP_ROWS, Self::WARP_ROWS)
     }
 
-    /// Like [`Tile::fill`], from row `top` on. It stays fast for a matrix that is narrower than the tile.
+    /// Like [`Tile::fill`], from row `top` on. Each warp fills its [own rows](Self::own_rows). It stays fast
+    /// for a matrix that is narrower than the tile.
     ///
     /// # Safety
     /// As for that, in a block of [`Self::THREADS`].
     #[inline(always)]
     pub unsafe fn fill(tile: &Tile<T>, matrix: &Matrix, top: u32) {
         let matrix = &anew(matrix);
-        let (rank, down) = (afresh(thread::thread_idx_x()), Self::THREADS / N as u32);
-        let first @ [row, column] = [rank / N as u32, rank % N as u32 * 8];
+        let (rank, down) = (afresh(thread::thread_idx_x()), WARP_SIZE / N as u32);
+        let own_top = rank / WARP_SIZE * Self::WARP_ROWS;
+        let first @ [row, column] = [own_top + rank % WARP_SIZE / N as u32, rank % N as u32 * 8];
         let offset = |round: u32| tile.at_from(first, [round * down, 0]);
         // SAFETY: the caller's conditions. Each vector falls to one thread, which reads only what the
         // matrix has.
@@ -74,7 +77,7 @@ impl<T: Stored, const N: usize> Tiles<T, N> {
             if matrix.is_aligned() {
                 let bytes = 2 * matrix.columns.saturating_sub(column).min(8);
                 let mut address = matrix.address_of(top + row, column, 2);
-                for round in 0..SIDE / down {
+                for round in 0..Self::WARP_ROWS / down {
                     let is_inside = top + row + round * down < matrix.rows;
                     copy::start(offset(round), address, if is_inside { bytes } else { 0 });
                     address += u64::from(down) * matrix.pitch;
@@ -87,7 +90,7 @@ impl<T: Stored, const N: usize> Tiles<T, N> {
                 Vector::<T>::load(matrix, moved([top, 0], at)).store_shared(tile.at(at));
             });
             if column >= reached {
-                for round in 0..SIDE / down {
+                for round in 0..Self::WARP_ROWS / down {
                     Vector::<T>::ZERO.store_shared(offset(round));
                 }
             }
