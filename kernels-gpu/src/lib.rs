@@ -11,6 +11,10 @@
 //! | `entry` | kernels, each joining a rule to a collective | the back end |
 //! | [`shapes`] | the tiles of the GEMM's and the MLP's kernels, shared with the host | |
 //! | [`list`] | each kernel's name, arguments and launch bounds | |
+//!
+//! On a GPU a kernel is one function, so that its arrays stay in registers. `entry` and `collective`
+//! force that only under `cfg(gpu)`, which the PTX build sets. For the emulator it would make
+//! compilation several times slower.
 
 #![no_std]
 #![cfg_attr(

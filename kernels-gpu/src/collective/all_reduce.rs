@@ -37,7 +37,7 @@ pub struct AllReduce<'a> {
 impl<'a> AllReduce<'a> {
     /// # Safety
     /// The type's conditions and those of [`Mailboxes`] hold, and each block has its own place.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn join(mailboxes: &'a Mailboxes, group: u32, member: u32) -> Self {
         let sets = mailboxes.messages.at((2 * group * mailboxes.set_len()) as usize);
         // SAFETY: the caller's conditions. Only this block writes its turn, when it leaves.
@@ -50,7 +50,7 @@ impl<'a> AllReduce<'a> {
     ///
     /// # Safety
     /// The type's conditions.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn sum<const N: usize>(&mut self, values: [f32; N]) -> f32 {
         let (rank, width) = (thread::thread_idx_x(), self.mailboxes.width);
         self.turn = self.turn.wrapping_add(1);
@@ -71,7 +71,7 @@ impl<'a> AllReduce<'a> {
     ///
     /// # Safety
     /// The type's conditions, and the block has taken a turn since it joined.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn leave(self) {
         if thread::thread_idx_x() == 0 {
             // SAFETY: every thread read the word before that turn's barriers.
@@ -84,7 +84,7 @@ impl<'a> AllReduce<'a> {
     ///
     /// # Safety
     /// The type's conditions, and `set` is the turn's.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn receive(&self, set: Ptr<u64>) -> f32 {
         /// Enough to read 64 sums from each of 66 blocks, which is half an H100, all at once.
         const IN_FLIGHT: usize = 9;
@@ -117,7 +117,7 @@ impl<'a> AllReduce<'a> {
     ///
     /// # Safety
     /// The type's conditions, and a barrier has passed since `area` was last read.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn fold(&self, area: u32, mut value: f32) -> f32 {
         let (rank, width, mut sum) = (afresh(thread::thread_idx_x()), self.mailboxes.width, 0.0);
         // SAFETY: the caller's conditions. Each thread writes its own word, before the barrier.
@@ -145,7 +145,7 @@ impl<'a> AllReduce<'a> {
 ///
 /// # Safety
 /// The conditions of [`AllReduce`], and a barrier has passed since the last call.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn transposed_sum<const N: usize>(values: [f32; N]) -> f32 {
     const { assert!(N.is_multiple_of(4), "the values are stored four at a time") };
     let (rank, mut sum) = (thread::thread_idx_x(), 0.0);

@@ -89,7 +89,7 @@ impl<const THREADS: u32, const PACK_LEN: usize, const PACKS: usize>
     ///
     /// # Safety
     /// `chunks` is live, and `block` is below its length times the blocks for each chunk.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn span(chunks: Ptr<Chunk>, block: u32) -> Span {
         // SAFETY: the caller's conditions.
         let chunk = unsafe { chunks.read(block / Self::BLOCKS_PER_CHUNK) };
@@ -100,14 +100,14 @@ impl<const THREADS: u32, const PACK_LEN: usize, const PACKS: usize>
 
     /// This block's span of a single tensor of `len` elements, which needs no table of chunks. The
     /// launch has [`Bounds::blocks_for`] that length.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn span_of_single(len: u64) -> Span {
         let start = u64::from(thread::block_idx_x()) * u64::from(Self::SPAN_LEN);
         Span { tensor: 0, start, len: len.saturating_sub(start).min(Self::SPAN_LEN.into()) as u32 }
     }
 
     /// Whether every pack of `span` is whole.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn fills(span: Span) -> bool {
         span.len == Self::SPAN_LEN
     }
@@ -116,7 +116,7 @@ impl<const THREADS: u32, const PACK_LEN: usize, const PACKS: usize>
     ///
     /// # Safety
     /// `span` is this block's alone and [filled](Self::fills), and every thread makes this call.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn whole_packs(span: Span, work: &impl PackWork) {
         let first = span.start + u64::from(thread::thread_idx_x() * PACK_LEN as u32);
         let place = |pack: usize| Place {
@@ -139,7 +139,7 @@ impl<const THREADS: u32, const PACK_LEN: usize, const PACKS: usize>
     ///
     /// # Safety
     /// As for that, though `span` need not be filled.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn ragged_packs(span: Span, work: &impl PackWork) {
         let warp_len = WARP_SIZE * PACK_LEN as u32;
         let mut offset = thread::thread_idx_x() * PACK_LEN as u32;
@@ -158,7 +158,7 @@ impl<const THREADS: u32, const PACK_LEN: usize, const PACKS: usize>
     /// # Safety
     /// `span` is this block's alone, and every operand present is live and covers it. An output
     /// is exactly one of the inputs or overlaps nothing else in the launch.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn map<R: Real, const IN: usize, const OUT: usize>(
         span: Span,
         inputs: [Operand; IN],
@@ -209,7 +209,7 @@ impl<const THREADS: u32, const PACK_LEN: usize, const PACKS: usize>
 
 impl<const THREADS: u32, const PACK_LEN: usize> Tiling<THREADS, PACK_LEN, 1> {
     /// Where this thread's one pack starts in a single tensor of `len` elements, if it has one.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn own_pack(len: u64) -> Option<u64> {
         let (span, offset) = (Self::span_of_single(len), thread::thread_idx_x() * PACK_LEN as u32);
         (offset < span.len).then_some(span.start + u64::from(offset))
@@ -218,7 +218,7 @@ impl<const THREADS: u32, const PACK_LEN: usize> Tiling<THREADS, PACK_LEN, 1> {
 
 /// # Safety
 /// [`Pack::load`]'s conditions hold for every input, `offset` elements into `span`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn load<R: Real, const N: usize, const IN: usize>(
     inputs: [Operand; IN],
     span: Span,
@@ -236,7 +236,7 @@ unsafe fn load<R: Real, const N: usize, const IN: usize>(
 ///
 /// # Safety
 /// [`Pack::store`]'s conditions hold for every output, `offset` elements into `span`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn finish<R: Real, const N: usize, const IN: usize, const OUT: usize>(
     packs: [Pack<N>; IN],
     inputs: [Operand; IN],

@@ -33,19 +33,19 @@ pub struct DeepStrip<const N: usize, const PACKS: usize> {
 
 impl<const N: usize, const PACKS: usize> DeepStrip<N, PACKS> {
     /// The packs that are kept on chip.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn kept(&self) -> u32 {
         if self.is_aligned { self.packs } else { 0 }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn in_registers(&self) -> Strip<N, PACKS> {
         let ends = Ends { head: 0, whole_packs: self.kept(), tail: 0 };
         Strip::new(self.first, self.step, ends, true).only_held()
     }
 
     /// Calls `visit` with the first element of each pack in shared memory, and its first input's slot.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn for_slots(&self, inputs: usize, mut visit: impl FnMut(u64, u32)) {
         let mut index = self.first + PACKS as u64 * self.step;
         let mut slot = self.slots + 16 * thread::thread_idx_x();
@@ -56,7 +56,7 @@ impl<const N: usize, const PACKS: usize> DeepStrip<N, PACKS> {
     }
 
     /// Reads each pack of unaligned tensors, and shows `visit` its first element's index and its values.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn for_unaligned<S: Stored, T: StripTensors<S, N>>(
         &self,
         tensors: &T,
@@ -74,7 +74,7 @@ impl<const N: usize, const PACKS: usize> DeepStrip<N, PACKS> {
     }
 
     /// Starts reading it. The thread has finished with its slots.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load<S: Stored, T: StripTensors<S, N>>(&self, tensors: &T) -> Held<N, PACKS> {
         // SAFETY: the type's conditions.
         unsafe {
@@ -85,7 +85,7 @@ impl<const N: usize, const PACKS: usize> DeepStrip<N, PACKS> {
     }
 
     /// Starts bringing the packs that its registers will hold into the L2 cache.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn prefetch<S: Stored, T: StripTensors<S, N>>(&self, tensors: &T) {
         self.in_registers().for_held(|_, index| {
             for input in 0..T::INPUTS {
@@ -98,7 +98,7 @@ impl<const N: usize, const PACKS: usize> DeepStrip<N, PACKS> {
     ///
     /// # Safety
     /// Also, `held` is from the last load, which was of this strip.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn scan<S: Stored, T: StripTensors<S, N>>(
         &self,
         tensors: &T,
@@ -122,7 +122,7 @@ impl<const N: usize, const PACKS: usize> DeepStrip<N, PACKS> {
     /// # Safety
     /// Also, the strip has been scanned, and no other thread uses its part of the output. `next` has
     /// no packs, or differs only in `first`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn apply_and_load<S: Stored, T: StripTensors<S, N>>(
         &self,
         tensors: &T,
@@ -154,7 +154,7 @@ impl<const N: usize, const PACKS: usize> DeepStrip<N, PACKS> {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn address<const N: usize>(tensor: Operand, index: u64) -> u64 {
     tensor.address() + index * (16 / N) as u64
 }
@@ -163,7 +163,7 @@ fn address<const N: usize>(tensor: Operand, index: u64) -> u64 {
 ///
 /// # Safety
 /// As for [`copy::start`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn fill<S: Stored, const N: usize, T: StripTensors<S, N>>(
     tensors: &T,
     slot: u32,
@@ -178,7 +178,7 @@ unsafe fn fill<S: Stored, const N: usize, T: StripTensors<S, N>>(
 
 /// # Safety
 /// This thread has [`fill`]ed the slots from `slot` on, and waited for them.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn read<S: Stored, const N: usize, T: StripTensors<S, N>>(slot: u32) -> Values<S::Real, N> {
     let mut packs = [Pack::ZERO; 2];
     for input in 0..T::INPUTS {

@@ -28,12 +28,12 @@ pub struct Place<const N: usize> {
 }
 
 impl<const N: usize> Place<N> {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn held(pack: usize, index: u64) -> Self {
         Self { pack: pack as u32, index, elements: 0..N as u32, is_held: true }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn has(&self, element: usize) -> bool {
         self.elements.contains(&(element as u32))
     }
@@ -43,7 +43,7 @@ impl<const N: usize> Place<N> {
     ///
     /// # Safety
     /// Those elements are live, nothing is writing them, and they are aligned if the strip is.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     #[cfg_attr(not(feature = "layers"), allow(dead_code))]
     pub unsafe fn read<S: Stored<Real = f32>>(&self, tensor: Operand, index: u64) -> [f32; N] {
         // SAFETY: the caller's conditions.
@@ -70,7 +70,7 @@ impl<const N: usize> Place<N> {
     ///
     /// # Safety
     /// `tensor` is laid out and aligned like the strip's, and no other thread uses those elements.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn write(&self, tensor: Operand, pack: Pack<N>, own: Range<u32>) {
         let (own, index) =
             (own.start.max(self.elements.start)..own.end.min(self.elements.end), self.index);
@@ -100,7 +100,7 @@ pub trait StripTensors<S: Stored, const N: usize> {
     fn output(&self) -> Operand;
 
     /// Starts reading the held packs of `strip`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load<const PACKS: usize>(
         &self,
         strip: &Strip<N, PACKS>,
@@ -126,7 +126,7 @@ pub trait StripTensors<S: Stored, const N: usize> {
     }
 
     /// Reads each loose pack of `strip`, and shows it to `visit`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn for_loose<const PACKS: usize>(
         &self,
         strip: &Strip<N, PACKS>,
@@ -145,7 +145,7 @@ pub trait StripTensors<S: Stored, const N: usize> {
 
     /// Reads `strip`, shows each pack to `absorb`, and keeps the held ones. `while_loading` runs
     /// while their loads are in flight.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn scan<const PACKS: usize, T>(
         &self,
         strip: &Strip<N, PACKS>,
@@ -165,7 +165,7 @@ pub trait StripTensors<S: Stored, const N: usize> {
 
     /// Like [`Self::scan`], but keeps nothing, and shows `absorb` zeros for the packs that are not
     /// held. With a condition on each pack, ptxas would wait for one load before it starts the next.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn skim<const PACKS: usize>(
         &self,
         strip: &Strip<N, PACKS>,
@@ -186,7 +186,7 @@ pub trait StripTensors<S: Stored, const N: usize> {
     ///
     /// # Safety
     /// Also, `held` was read from `strip`, and no other thread uses those elements of the output.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn apply<const PACKS: usize>(
         &self,
         held: &Held<N, PACKS>,
@@ -208,7 +208,7 @@ pub trait StripTensors<S: Stored, const N: usize> {
     }
 
     /// Prefetches cache line number `line` of the `len` elements from `start`, if they reach it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn prefetch(&self, start: u64, len: u32, line: u32) {
         let (inputs, offset) = (self.inputs(), line * 8 * N as u32);
         if offset < len {
@@ -221,7 +221,7 @@ pub trait StripTensors<S: Stored, const N: usize> {
 }
 
 /// The values of one pack of both inputs.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn decode<S: Stored, const N: usize>([first, second]: [Pack<N>; 2]) -> Values<S::Real, N> {
     [first.afresh().decode(S::STORED_AS), second.afresh().decode(S::STORED_AS)]
 }
@@ -235,12 +235,12 @@ pub struct Operands<const INPUTS: usize> {
 impl<S: Stored, const N: usize, const INPUTS: usize> StripTensors<S, N> for Operands<INPUTS> {
     const INPUTS: usize = INPUTS;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn inputs(&self) -> [Operand; 2] {
         self.inputs
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn output(&self) -> Operand {
         self.output
     }

@@ -17,7 +17,7 @@ const ACCESS_BYTES: usize = 16;
 pub struct Pack<const N: usize>([u32; 8]);
 
 /// Whether a kernel that computes in `R` finds half precision in `format`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn is_half<R: Real>(format: Format) -> bool {
     R::FORMAT == Format::F32 && format.is_half()
 }
@@ -27,7 +27,7 @@ impl<const N: usize> Pack<N> {
     pub const ZERO: Self = Self([0; 8]);
 
     /// Whether packs that start at multiples of `N` are aligned in all of `operands`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn are_aligned<R: Real, const COUNT: usize>(operands: [Operand; COUNT]) -> bool {
         let mask = |size: usize| (N * size).min(ACCESS_BYTES) as u32 - 1;
         let mut stray_bits = 0;
@@ -44,7 +44,7 @@ impl<const N: usize> Pack<N> {
     /// # Safety
     /// Those elements are live, no other thread is writing them, `index` is a multiple of `N`,
     /// and [`Self::are_aligned`] holds.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load<R: Real>(operand: Operand, index: u64) -> Self {
         // SAFETY: the caller's conditions.
         unsafe {
@@ -60,7 +60,7 @@ impl<const N: usize> Pack<N> {
     ///
     /// # Safety
     /// As for that, and `operand` is present.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load_sized(operand: Operand, index: u64, size: usize) -> Self {
         // SAFETY: the caller's conditions.
         unsafe { Self::load_reusing(operand, index, size, Reuse::Never) }
@@ -70,7 +70,7 @@ impl<const N: usize> Pack<N> {
     ///
     /// # Safety
     /// As for that.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load_reusing(operand: Operand, index: u64, size: usize, reuse: Reuse) -> Self {
         let (address, bytes) = (operand.address() + index * size as u64, N * size);
         let mut words = [0; 8];
@@ -86,7 +86,7 @@ impl<const N: usize> Pack<N> {
     }
 
     /// The values, given how they are stored.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn decode<R: Real>(self, format: Format) -> [R; N] {
         let Self(words) = self;
         let halves = |unpack: fn(u32) -> [f32; 2]| {
@@ -103,7 +103,7 @@ impl<const N: usize> Pack<N> {
     }
 
     /// Each element, of `size` bytes, at the top of a word that is otherwise zero.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn codes(self, size: usize) -> [u32; N] {
         core::array::from_fn(|i| match size {
             1 => convert::permute(self.0[i / 4], 0, (i as u32 % 4) << 12 | 0x444),
@@ -114,7 +114,7 @@ impl<const N: usize> Pack<N> {
     }
 
     /// The pack of the top `size` bytes of each code.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn of_codes(codes: [u32; N], size: usize) -> Self {
         let pair = |i: usize, bytes| convert::permute(codes[i % N], codes[(i + 1) % N], bytes);
         Self(core::array::from_fn(|word| match size {
@@ -126,7 +126,7 @@ impl<const N: usize> Pack<N> {
     }
 
     /// Rounds `values` once, to `format`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn encode<R: Real>(format: Format, values: [R; N]) -> Self {
         const { assert!(N * size_of::<R>() <= size_of::<Self>()) };
         let mut words = [0; 8];
@@ -149,7 +149,7 @@ impl<const N: usize> Pack<N> {
     ///
     /// # Safety
     /// As for [`Self::load`], and no other thread is reading those elements.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store<R: Real>(operand: Operand, index: u64, values: [R; N]) {
         // SAFETY: the caller's conditions.
         unsafe {
@@ -171,7 +171,7 @@ impl<const N: usize> Pack<N> {
     ///
     /// # Safety
     /// As for that, and `operand` is present.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store_sized(self, operand: Operand, index: u64, size: usize) {
         let (address, bytes) = (operand.address() + index * size as u64, N * size);
         for part in 0..bytes.div_ceil(ACCESS_BYTES) {
@@ -187,32 +187,32 @@ impl<const N: usize> Pack<N> {
 impl<const N: usize> Pack<N> {
     const SIZE: usize = ACCESS_BYTES / N;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn from_words([a, b, c, d]: [u32; 4]) -> Self {
         Self([a, b, c, d, 0, 0, 0, 0])
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn words(self) -> [u32; 4] {
         core::array::from_fn(|word| self.0[word])
     }
 
     /// The word that an element starts in, and its first bit there.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn place(element: usize) -> (usize, usize) {
         (element * Self::SIZE / 4, element * Self::SIZE % 4 * 8)
     }
 
     /// The same pack, with its origin hidden from the compiler. That then decodes it again, instead
     /// of keeping an earlier decoding in twice the registers.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn afresh(self) -> Self {
         Self(core::array::from_fn(|word| if word < 4 { opaque(self.0[word]) } else { 0 }))
     }
 
     /// # Safety
     /// As for [`Self::load`], and `operand` is present.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load_wide(operand: Operand, index: u64, reuse: Reuse) -> Self {
         // SAFETY: the caller's conditions.
         let [a, b, c, d] = unsafe {
@@ -223,7 +223,7 @@ impl<const N: usize> Pack<N> {
 
     /// # Safety
     /// As for [`Self::store`], and `operand` is present.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store_wide(self, operand: Operand, index: u64) {
         // SAFETY: the caller's conditions.
         unsafe { self.store_sized(operand, index, Self::SIZE) }
@@ -233,7 +233,7 @@ impl<const N: usize> Pack<N> {
     ///
     /// # Safety
     /// Those elements are live, and no other thread is writing them.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load_elements(operand: Operand, index: u64, elements: Range<u32>) -> Self {
         let mut words = [0; 8];
         for element in 0..N {
@@ -253,7 +253,7 @@ impl<const N: usize> Pack<N> {
     ///
     /// # Safety
     /// Those elements are live, and no other thread is using them.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store_elements(self, operand: Operand, index: u64, elements: Range<u32>) {
         for element in 0..N {
             if elements.contains(&(element as u32)) {

@@ -13,7 +13,7 @@ pub const SHARED_BYTES: u32 = 8 * WARP_SIZE;
 
 /// # Safety
 /// Every lane of the warp makes this call.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn shuffle_xor<R: Real>(value: R, mask: u32) -> R {
     let word = value.to_word();
     // SAFETY: the caller's condition; the branch is on a constant.
@@ -29,7 +29,7 @@ unsafe fn shuffle_xor<R: Real>(value: R, mask: u32) -> R {
 ///
 /// # Safety
 /// Every lane of the warp makes this call, with the same `width`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn lanes<R: Real>(value: R, width: u32, merge: impl Fn(R, R) -> R) -> R {
     // SAFETY: the caller's conditions.
     unsafe { lanes_together([value], width, merge)[0] }
@@ -39,7 +39,7 @@ pub unsafe fn lanes<R: Real>(value: R, width: u32, merge: impl Fn(R, R) -> R) ->
 ///
 /// # Safety
 /// As for [`lanes`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn lanes_together<R: Real, const COUNT: usize>(
     mut values: [R; COUNT],
     width: u32,
@@ -60,7 +60,7 @@ unsafe fn lanes_together<R: Real, const COUNT: usize>(
 ///
 /// # Safety
 /// As for [`lanes`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn lanes_of_each<R: Real>(mut values: [R; 8], count: usize, width: u32) -> [R; 8] {
     let mut mask = width / 2;
     while mask != 0 {
@@ -79,7 +79,7 @@ pub unsafe fn lanes_of_each<R: Real>(mut values: [R; 8], count: usize, width: u3
 /// # Safety
 /// Every thread of the block makes this call. The launch has [`SHARED_BYTES`], and a barrier has
 /// passed since they were last used.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn block<R: Real, const COUNT: usize>(
     mut values: [R; COUNT],
     threads: u32,
@@ -114,7 +114,7 @@ pub unsafe fn block<R: Real, const COUNT: usize>(
 /// # Safety
 /// Every thread of the block makes this call, with the same `size`. Seen as an array of `R`, shared
 /// memory has 32 elements for each value from `first` on, and a barrier has passed since their last use.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn team<R: Real, const COUNT: usize>(
     mut values: [R; COUNT],
     (size, slot): (u32, u32),
@@ -150,7 +150,7 @@ pub unsafe fn team<R: Real, const COUNT: usize>(
 ///
 /// # Safety
 /// As for [`shared::store`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn store_shared<R: Real>(index: u32, value: R) {
     let size = size_of::<R>() as u32;
     for word in 0..size / 4 {
@@ -163,7 +163,7 @@ pub unsafe fn store_shared<R: Real>(index: u32, value: R) {
 ///
 /// # Safety
 /// As for [`shared::load`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn load_shared<R: Real>(index: u32) -> R {
     let (size, mut bits) = (size_of::<R>() as u32, 0);
     for word in 0..size / 4 {
@@ -178,7 +178,7 @@ pub unsafe fn load_shared<R: Real>(index: u32) -> R {
 ///
 /// # Safety
 /// `values[range]` is live, nothing is writing it, and it ends below 2³¹.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn strided<R: Copy + Default, const IN_FLIGHT: usize>(
     values: Ptr<R>,
     range: Range<u32>,
@@ -192,7 +192,7 @@ pub unsafe fn strided<R: Copy + Default, const IN_FLIGHT: usize>(
 }
 
 /// Like [`strided`], where `term` gives the value at each index of `range`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn strided_terms<R: Copy + Default, const IN_FLIGHT: usize>(
     term: impl Fn(u32) -> R,
     range: Range<u32>,

@@ -28,7 +28,7 @@ impl Rendezvous {
     ///
     /// # Safety
     /// The counters are live, and are used only as the type describes.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn arrive(self) -> bool {
         // SAFETY: the caller's conditions, and barriers lie on both sides of the shared word's write.
         unsafe {
@@ -46,7 +46,7 @@ impl Rendezvous {
     ///
     /// # Safety
     /// As for [`Self::arrive`], which returned true.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn open(self) {
         // SAFETY: the caller's conditions.
         unsafe {
@@ -62,7 +62,7 @@ impl Rendezvous {
     /// # Safety
     /// As for [`Self::arrive`], and all blocks that arrive at any rendezvous of this gate have
     /// lower indices than this one. The wait then ends, so long as the GPU starts blocks in order.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn wait(self) {
         // SAFETY: the caller's conditions. The gate wraps only after every waiter has passed.
         unsafe {

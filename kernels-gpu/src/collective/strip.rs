@@ -45,7 +45,7 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
     const ENDS: u32 = 2 * PACKS as u32;
 
     /// The packs from element `first` on. If they are `aligned`, it and `step` are multiples of `N`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(first: u64, step: u64, ends: Ends, aligned: bool) -> Self {
         const { assert!(N <= 8 && PACKS <= 10) };
         let Ends { head, whole_packs, tail } = ends;
@@ -64,7 +64,7 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
 
     /// Thread `rank`'s share of a run that `threads` threads take in turn. `run` counts from element
     /// `first`, and starts within the pack there.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn along(first: u64, run: Range<u32>, rank: u32, threads: Divisor, aligned: bool) -> Self {
         let (turns, last_rank) = threads.divide(run.end / N as u32);
         let ends = Ends {
@@ -77,7 +77,7 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
     }
 
     /// The same as [`Self::along`] in far fewer instructions, for a run of whole, aligned packs.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn along_packs(start: u64, len: u32, rank: u32, threads: u32) -> Self {
         let (offset, step, mut held) = (rank * N as u32, threads * N as u32, 0);
         for pack in 0..PACKS as u32 {
@@ -88,7 +88,7 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
 
     /// The same strip, with its origin hidden from the compiler. That then works out each pack's
     /// address again, instead of keeping them all in registers since their last use.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     #[allow(clippy::map_identity, reason = "only the emulator's `opaque` is the identity")]
     pub fn afresh(self) -> Self {
         let first = u64::from(afresh(self.first as u32)) | (self.first >> 32 << 32);
@@ -96,18 +96,18 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
     }
 
     /// Without its loose packs.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn only_held(self) -> Self {
         Self { loose: None, ..self }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn holds(&self, pack: usize) -> bool {
         self.held & 1 << pack != 0
     }
 
     /// Calls `visit` with the number and first element of each held pack. The numbers are constants.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn for_held(&self, mut visit: impl FnMut(usize, u64)) {
         let mut index = self.first;
         for pack in 0..PACKS {
@@ -119,7 +119,7 @@ impl<const N: usize, const PACKS: usize> Strip<N, PACKS> {
     }
 
     /// Calls `visit` with the number, first element and elements of each loose pack.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn for_loose(&self, mut visit: impl FnMut(u32, u64, Range<u32>)) {
         let Some(loose) = self.loose else { return };
         let mut left = opaque(loose) & ((1 << Self::ENDS) - 1);

@@ -14,21 +14,21 @@ use crate::rules::state::{MAX_STATES, Sign};
 use crate::rules::{Element, Rule};
 
 /// [`Compact::Remainder`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn remainder<Step: Rule<Real = f32>, const AVERAGE: bool>(args: &CompactArgs<Step>) {
     // SAFETY: the contract.
     unsafe { update::<Step, AVERAGE, _, _, _>(args, Compact::Remainder, UpdateTiling {}) }
 }
 
 /// [`Compact::Bf16Moments`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn bf16_moments<Step: Rule<Real = f32>, const AVERAGE: bool>(args: &CompactArgs<Step>) {
     // SAFETY: the contract.
     unsafe { update::<Step, AVERAGE, _, _, _>(args, Compact::Bf16Moments, Bf16MomentsTiling {}) }
 }
 
 /// [`Compact::EightBit`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn eight_bit<Step: Rule<Real = f32>, const AVERAGE: bool>(args: &CompactArgs<Step>) {
     // SAFETY: the contract.
     unsafe { update::<Step, AVERAGE, _, _, _>(args, Compact::EightBit, EightBitTiling {}) }
@@ -36,7 +36,7 @@ pub unsafe fn eight_bit<Step: Rule<Real = f32>, const AVERAGE: bool>(args: &Comp
 
 /// # Safety
 /// The contract holds for `args`, whose state is in `format`, and the launch has this tiling.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn update<
     Step: Rule<Real = f32>,
     const AVERAGE: bool,
@@ -106,7 +106,7 @@ struct Loaded<const N: usize> {
 impl<Step: Rule<Real = f32>, const N: usize> Work<Step, N> {
     /// How many of the rule's states this format can hold. A lossy one holds only those that may
     /// be rounded, and the host refuses settings that need more.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn moments(&self) -> usize {
         if self.format == Compact::Remainder {
             Step::LAYOUT.per_element
@@ -115,17 +115,17 @@ impl<Step: Rule<Real = f32>, const N: usize> Work<Step, N> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn has_floors(&self) -> bool {
         self.format == Compact::EightBit && self.tensor.state[0].is_present()
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn is_wide(&self, place: Place) -> bool {
         self.aligned && place.len == N as u32
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn decode(&self, loaded: &Loaded<N>, i: usize) -> Element<f32> {
         let remainder = loaded.remainder.codes(self.format.remainder_bytes())[i];
         let floors = unpack_bf16(loaded.floors.codes(4)[0]);
@@ -144,7 +144,7 @@ impl<Step: Rule<Real = f32>, const N: usize> Work<Step, N> {
 
     /// # Safety
     /// `place` is this thread's alone.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn store_masters(&self, place: Place, masters: [f32; N], noise: [u32; N]) {
         let (Place { index, len }, size) = (place, self.format.remainder_bytes());
         let Tensor { weight: remainder, copy: param, .. } = self.tensor;
@@ -170,7 +170,7 @@ impl<Step: Rule<Real = f32>, const N: usize> Work<Step, N> {
 
     /// # Safety
     /// `place` is this thread's alone, and every lane of the warp makes this call.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn store_moments(&self, place: Place, moments: [[f32; N]; MAX_STATES], noise: [u32; N]) {
         let (Place { index, len }, size) = (place, self.format.moment_bytes());
         let (state, mut floors) = (self.tensor.state, [Floor(0.0); MAX_STATES]);
@@ -204,7 +204,7 @@ impl<Step: Rule<Real = f32>, const N: usize> Work<Step, N> {
     ///
     /// # Safety
     /// Every lane of the warp makes this call.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn floor(values: [f32; N], sign: Sign) -> Floor {
         let mut largest = values[0].abs();
         for i in 1..N {
@@ -218,7 +218,7 @@ impl<Step: Rule<Real = f32>, const N: usize> Work<Step, N> {
 impl<Step: Rule<Real = f32>, const N: usize> PackWork for Work<Step, N> {
     type Loaded = Loaded<N>;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load(&self, place: Place) -> Loaded<N> {
         let Tensor { grad, weight: remainder, copy: param, state, .. } = self.tensor;
         let Place { index, len } = place;
@@ -267,7 +267,7 @@ impl<Step: Rule<Real = f32>, const N: usize> PackWork for Work<Step, N> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn finish(&self, place: Place, loaded: Loaded<N>) {
         let (step, grads) = (&self.tensor.step, loaded.grad.decode(loaded.grad_format));
         let (mut masters, mut moments) = ([0.0; N], [[0.0; N]; MAX_STATES]);

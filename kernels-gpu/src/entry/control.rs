@@ -10,7 +10,7 @@ use crate::rules::loss_scale::{self, ScaleState};
 use crate::rules::norm::NormKind::L2;
 
 /// The scaler after an update, with its overflow cleared.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn advanced(old: Scaler) -> Scaler {
     let overflow = old.overflow != 0;
     let state = old.policy.advance(old.state, overflow);
@@ -24,7 +24,7 @@ fn advanced(old: Scaler) -> Scaler {
 }
 
 /// Finds the gradient norm, skips the step unless it is finite, and reports to the host.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn decide(args: &DecideArgs) {
     // SAFETY: the contract, and every thread makes the call.
     let grad_norm = unsafe { finish_in_block(L2, args.squares, 0..args.count) };
@@ -71,7 +71,7 @@ pub unsafe fn decide(args: &DecideArgs) {
 }
 
 /// Posts each tensor's gradient norm to the host, and keeps a copy if the step is skipped.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn watch(args: &WatchArgs) {
     let tensor = thread::block_idx_x() * PER_TENSOR.threads + thread::thread_idx_x();
     if tensor >= args.tensors {
@@ -91,7 +91,7 @@ pub unsafe fn watch(args: &WatchArgs) {
 }
 
 /// Updates a scaler from the overflows that it has collected.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn update_scaler(scaler: &Ptr<Scaler>) {
     if thread::thread_idx_x() == 0 {
         // SAFETY: the contract, and one thread runs.
@@ -100,7 +100,7 @@ pub unsafe fn update_scaler(scaler: &Ptr<Scaler>) {
 }
 
 /// Updates a loss scale whose state is the caller's.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn update_scale(args: &UpdateScaleArgs) {
     if thread::thread_idx_x() != 0 {
         return;

@@ -16,7 +16,7 @@ use crate::rules::softmax::{OnlineSum, weight};
 use crate::rules::{Real, Stored};
 
 /// Each row's loss and gradient. `CAPPED` says whether the logits have a soft cap.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn rows<S: Stored, const N: usize, const PACKS: usize, const CAPPED: bool>(
     args: &CrossEntropyArgs,
 ) {
@@ -56,19 +56,19 @@ struct Sums<R> {
 
 impl<S: Stored, const CAPPED: bool> Loss<'_, S, CAPPED> {
     /// `z` and `∂z/∂x`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn cap(&self, logit: S::Real) -> (S::Real, S::Real) {
         let cap = S::Real::from_f32(self.args.settings.cap);
         if CAPPED { soft_cap(logit, cap, S::Real::ONE / cap) } else { (logit, S::Real::ONE) }
     }
 
     /// Which element of the pack has the label's class. Mostly none has, and this is beyond them.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn label_in<const N: usize>(&self, place: &Place<N>) -> u32 {
         (self.label as u32).wrapping_sub(self.row.column_of(place))
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn is_ignored(&self) -> bool {
         i64::from(self.label) == self.args.labels.ignored
     }
@@ -82,15 +82,15 @@ impl<R: Real, S: Stored<Real = R>, const N: usize, const CAPPED: bool> RowRule<R
     /// `max z`, and the gradient.
     type Factors = (R, RowGradient<R>);
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn start(&self) -> Sums<R> {
         Sums { rest: OnlineSum::empty(), labelled: R::ZERO, total: R::ZERO }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load_extra(&self) {}
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn absorb(&self, sums: &mut Sums<R>, place: &Place<N>, [logits, _]: Values<R, N>) {
         let (label, mut z) = (self.label_in(place), logits);
         for i in 0..N {
@@ -102,7 +102,7 @@ impl<R: Real, S: Stored<Real = R>, const N: usize, const CAPPED: bool> RowRule<R
         sums.rest = sums.rest.absorb::<S, N>(z, |i| i as u32 != label);
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn settle(&self, team: &mut Team, sums: Sums<R>, (): ()) -> Self::Factors {
         let (args, classes) = (self.args, self.args.rows.geometry.len);
         // SAFETY: the contract, and the trait's conditions. One thread writes the row's loss.
@@ -125,7 +125,7 @@ impl<R: Real, S: Stored<Real = R>, const N: usize, const CAPPED: bool> RowRule<R
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn results(
         &self,
         &(largest, gradient): &Self::Factors,
@@ -148,7 +148,7 @@ impl<R: Real, S: Stored<Real = R>, const N: usize, const CAPPED: bool> RowRule<R
 const IN_FLIGHT: usize = 16;
 
 /// Adds up the rows' losses.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn total<R: Real>(args: &TotalLossArgs) {
     let (thread, threads, add) = (thread::thread_idx_x(), WIDE_BLOCK.threads, |a, b| a + b);
     // SAFETY: the contract. Every thread reaches the reduction, and one writes.
@@ -164,7 +164,7 @@ pub unsafe fn total<R: Real>(args: &TotalLossArgs) {
 
 /// Finds the divisor of a mean, on the device so that the host need not wait for the labels.
 #[cfg(feature = "layers")]
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn count_labels(args: &crate::abi::CountLabelsArgs) {
     let (thread, threads, add) = (thread::thread_idx_x(), WIDE_BLOCK.threads, |a, b| a + b);
     // SAFETY: the contract, and `row` is in range. Every thread reaches the reduction, and one writes.

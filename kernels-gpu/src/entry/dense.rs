@@ -15,17 +15,17 @@ impl Epilogue for Activate {
     const MAY_ADD_ROW: bool = true;
     const MAY_BE_SLOW: bool = true;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn added_row(&self) -> Matrix {
         self.bias
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn by_product(&self) -> Matrix {
         self.slopes
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn apply<T: Stored>(
         &self,
         batch_index: u32,
@@ -39,7 +39,7 @@ impl Epilogue for Activate {
     }
 
     /// `y = φ(z)`. It also saves the slopes if the backward pass needs them.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn compute<T: Stored>(&self, vector: Vector<T>, save: impl FnOnce(Vector<T>)) -> Vector<T> {
         let (z, precision) = (vector.values(), Precision::for_storing(T::STORED_AS));
         let (y, slopes) = match self.activation {
@@ -58,7 +58,7 @@ impl Epilogue for Activate {
     }
 
     /// The instruction that rounds a pair to a half type can apply ReLU for free.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn with_encoding<T: Stored>(&self, is_final: bool, mut stage: impl FnMut(Encoding)) {
         if !(is_final && self.activation == Relu) {
             stage(encode::<T>)
@@ -71,7 +71,7 @@ impl Epilogue for Activate {
 }
 
 /// The values and the slopes that `function` gives for a vector, both rounded.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn with_slopes<T: Stored>(
     z: Vector<T>,
     function: impl Fn(T::Real) -> (T::Real, T::Real),
@@ -89,7 +89,7 @@ impl Epilogue for ActivationGrad {
     const MAY_HAVE_SOURCE: bool = true;
 
     /// `dz = dy·φ′`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn apply<T: Stored>(
         &self,
         batch_index: u32,
@@ -109,12 +109,12 @@ impl Epilogue for ActivationGrad {
     }
 
     /// ReLU is the only activation that works in registers and has a source.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn combine<T: Stored>(dy: f32, y: f32) -> f32 {
         relu_backward(dy, y)
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn combine_rows<T: Stored<Real = f32>, const N: usize>(
         &self,
         accumulator: &mut Accumulator<1, N>,

@@ -11,7 +11,7 @@ use crate::rules::special::Precision;
 ///
 /// # Safety
 /// The contract holds for `args`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn map<S: Stored, const N: usize, const IN: usize, const OUT: usize>(
     args: &GatedArgs<IN, OUT>,
     rule: impl Fn(Gate, [f32; IN], Precision) -> [f32; OUT],
@@ -34,14 +34,14 @@ unsafe fn map<S: Stored, const N: usize, const IN: usize, const OUT: usize>(
 }
 
 /// `N` elements fill 16 bytes.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn forward<S: Stored, const N: usize>(args: &GatedForwardArgs) {
     // SAFETY: the contract.
     unsafe { map::<S, N, _, _>(args, Gate::forward) }
 }
 
 /// As [`forward`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn backward<S: Stored, const N: usize>(args: &GatedBackwardArgs) {
     // SAFETY: the contract.
     unsafe { map::<S, N, _, _>(args, Gate::backward) }

@@ -11,7 +11,7 @@ use crate::rules::norm::NormKind::L2;
 
 /// Updates the moments, and sums the squares of the weights and of the direction. With
 /// `STORE_DIRECTION`, the `copy` column receives the direction.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn moments<const STORE_DIRECTION: bool>(args: &LambArgs) {
     let block = thread::block_idx_x();
     let (mut weight_squares, mut direction_squares) = (0.0, 0.0);
@@ -44,7 +44,7 @@ pub unsafe fn moments<const STORE_DIRECTION: bool>(args: &LambArgs) {
 
 /// Moves the weights along the direction, by the trust ratio, and with `AVERAGE` their moving
 /// average after them.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn update<const AVERAGE: bool>(args: &LambArgs) {
     // SAFETY: the contract gives this block its span, in columns that cover it.
     unsafe {
@@ -66,7 +66,7 @@ pub unsafe fn update<const AVERAGE: bool>(args: &LambArgs) {
 }
 
 /// Moves the weights along a stored direction, by the trust ratio.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn stage2(args: &LambStage2Args) {
     // SAFETY: the contract gives this block its span, in columns that cover it.
     unsafe {

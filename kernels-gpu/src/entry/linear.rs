@@ -11,7 +11,7 @@ use crate::rules::norm::NormKind::L2;
 ///
 /// # Safety
 /// The [launch contract](crate::abi) holds for `args`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn scale_span<R: Real>(args: &ScaleArgs, factor: R, mut observe: impl FnMut(R)) {
     // SAFETY: the contract gives this block its span, in columns that cover it.
     unsafe {
@@ -33,7 +33,7 @@ unsafe fn scale_span<R: Real>(args: &ScaleArgs, factor: R, mut observe: impl FnM
 }
 
 /// `out = x·factor`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn scale<R: Real>(args: &ScaleArgs) {
     // SAFETY: the contract.
     unsafe {
@@ -46,7 +46,7 @@ pub unsafe fn scale<R: Real>(args: &ScaleArgs) {
 }
 
 /// `out = x·factor`, and each block's sum of `x²`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn scale_and_norm(args: &ScaleNormArgs) {
     let mut squares = 0.0;
     // SAFETY: the contract, and every thread reaches the reduction.
@@ -57,7 +57,7 @@ pub unsafe fn scale_and_norm(args: &ScaleNormArgs) {
 }
 
 /// `out = a·x + b·y`. Both products are always formed, so `0·∞` is NaN.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn axpby(args: &AxpbyArgs) {
     // SAFETY: the contract gives this block its span, in columns that cover it.
     unsafe {
@@ -77,7 +77,7 @@ pub unsafe fn axpby(args: &AxpbyArgs) {
 }
 
 /// `out = 0`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn zero<R: Real>(args: &ZeroArgs) {
     // SAFETY: the contract gives this block its span, in a column that covers it.
     unsafe {

@@ -14,7 +14,7 @@ use crate::rules::Stored;
 
 impl Epilogue for Accumulate {
     /// For `f32`, whose running sums are `C`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn apply<T: Stored>(&self, _: u32, at: [u32; 2], vector: Vector<T>) -> Vector<T> {
         if T::STORED_AS.is_half() || self.is_first {
             return vector;
@@ -27,7 +27,7 @@ impl Epilogue for Accumulate {
 
     /// For half types, the accumulator starts from the running sums. Every load goes straight into
     /// its registers, so all can be in flight at once. Prefetching them gains nothing on an H100.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn resume<const M: usize, const N: usize>(
         &self,
         accumulator: &mut Accumulator<M, N>,
@@ -41,7 +41,7 @@ impl Epilogue for Accumulate {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn suspend<const M: usize, const N: usize>(
         &self,
         accumulator: &mut Accumulator<M, N>,
@@ -62,7 +62,7 @@ impl Accumulate {
     ///
     /// A lane's four sums in a fragment are one vector. A patch's first two fragments fill its upper
     /// and lower eight rows in the first matrix, and the other two do the same in the second.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn each_fragment<const M: usize, const N: usize>(
         &self,
         accumulator: &mut Accumulator<M, N>,

@@ -39,7 +39,7 @@ struct Stretch {
 
 impl<'a> Member<'a> {
     /// Matrix number `index`, unless its parameter is left out of this step.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn read(args: &'a MuonArgs, index: u32) -> Option<Self> {
         // SAFETY: the type's condition, and the caller's index is in the batch.
         unsafe {
@@ -50,7 +50,7 @@ impl<'a> Member<'a> {
     }
 
     /// Span number `index`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn stretch(&self, index: u32) -> Stretch {
         let (runs, x) = (&self.args.runs, self.args.x.in_batch(self.index));
         let (run, span) = runs.spans_per_run.divide(index);
@@ -63,41 +63,41 @@ impl<'a> Member<'a> {
     }
 
     /// The old `M` and the stored gradient, from element `start` on.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn inputs(&self, start: u64) -> [Operand; 2] {
         [self.tensor.state[0].known_as(Format::F32).skip(start), self.tensor.grad.skip(start)]
     }
 
     /// The new `M` and `U`, from one element of each of the [inputs](Self::inputs).
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn advance(&self, [old, stored]: [f32; 2]) -> [f32; 2] {
         let (step, grad) = (&self.tensor.step, self.tensor.step.gradient(stored));
         let momentum = step.rule.momentum(old, grad);
         [momentum, step.rule.direction(momentum, grad)]
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn squares(&self) -> Ptr<f64> {
         Ptr::new(self.args.squares.in_batch(self.index).address)
     }
 }
 
 /// `sum + u²`. In `f64`, no square of an `f32` overflows or underflows.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn add_square(sum: f64, u: f32) -> f64 {
     Real::mul_add(f64::from(u), f64::from(u), sum)
 }
 
 /// # Safety
 /// As for [`reduce::block`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn sum_over_block(value: f64) -> f64 {
     // SAFETY: the caller's conditions.
     unsafe { reduce::block([value], THREADS, |_, a, b| a + b)[0] }
 }
 
 /// Estimates `‖U‖` from one element for each thread.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn guess(args: &MuonArgs) {
     // The rows are evenly spaced, and the columns are scattered by the golden ratio.
     let rank = thread::thread_idx_x();
@@ -119,7 +119,7 @@ pub unsafe fn guess(args: &MuonArgs) {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn momentum(args: &MuonArgs) {
     let (matrix, index) = args.runs.spans.divide(thread::block_idx_x());
     // SAFETY: the contract gives this block its span and its sum. A whole block leaves or stays.
@@ -141,7 +141,7 @@ pub unsafe fn momentum(args: &MuonArgs) {
 }
 
 /// Each of a matrix's blocks finds the same norm, so that none has to wait for another.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn normalise(args: &MuonArgs) {
     const BLOCKS: u32 = MuonArgs::NORMALISING_BLOCKS;
     let (matrix, mut index) = (thread::block_idx_x() / BLOCKS, thread::block_idx_x() % BLOCKS);
@@ -170,7 +170,7 @@ pub unsafe fn normalise(args: &MuonArgs) {
 }
 
 /// With `AVERAGE`, the same pass updates the moving average.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn apply<const AVERAGE: bool>(args: &MuonArgs) {
     // Last span first: that is what the last GEMM has left in the L2 cache.
     let block = thread::grid_dim_x() - 1 - thread::block_idx_x();
@@ -198,7 +198,7 @@ pub unsafe fn apply<const AVERAGE: bool>(args: &MuonArgs) {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn add_to_diagonal(args: &DiagonalArgs) {
     let (matrix, mut row) = (args.matrix.in_batch(thread::block_idx_x()), thread::thread_idx_x());
     while opaque(row) < matrix.rows {

@@ -12,7 +12,7 @@ use crate::rules::norm::NormKind::{self, L2, Max};
 const IN_FLIGHT: usize = 8;
 
 /// Finds each chunk's sum of squares, and with `MAXIMA` its largest magnitude.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn partials<const MAXIMA: bool>(args: &NormArgs) {
     // Last chunk first: an update that follows starts with what is still in the L2 cache.
     let chunk = args.chunk_count - 1 - thread::block_idx_x();
@@ -46,7 +46,7 @@ pub unsafe fn partials<const MAXIMA: bool>(args: &NormArgs) {
 ///
 /// # Safety
 /// As for [`reduce::block`], and that element is this block's alone.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn write_partials<const COUNT: usize>(
     partials: [(NormKind, f32, Ptr<f32>); COUNT],
     threads: u32,
@@ -68,7 +68,7 @@ pub unsafe fn write_partials<const COUNT: usize>(
 ///
 /// # Safety
 /// Every thread makes this call, once, and `partials[range]` is live.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn finish_in_block(kind: NormKind, partials: Ptr<f32>, range: Range<u32>) -> f32 {
     // SAFETY: the caller's conditions.
     kind.finish(unsafe { merge_in_block(kind, partials, range) })
@@ -78,7 +78,7 @@ pub unsafe fn finish_in_block(kind: NormKind, partials: Ptr<f32>, range: Range<u
 ///
 /// # Safety
 /// As for [`finish_in_block`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn merge_in_block(kind: NormKind, partials: Ptr<f32>, range: Range<u32>) -> f32 {
     let (threads, merge) = (WIDE_BLOCK.threads, |a, b| kind.merge(a, b));
     // SAFETY: the caller's conditions.
@@ -95,7 +95,7 @@ pub unsafe fn merge_in_block(kind: NormKind, partials: Ptr<f32>, range: Range<u3
 }
 
 /// Turns partial results into the total norm and each tensor's.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn combine(args: &CombineArgs) {
     let (block, blocks) = (thread::block_idx_x(), args.blocks_per_job());
     let [first, second] = args.jobs;

@@ -8,7 +8,7 @@ use crate::rules::Real;
 use crate::rules::pointwise_loss::{Criterion, binary_cross_entropy, huber, squared_error};
 
 /// There is a copy of the loop for each loss, so that the choice is not made for every element.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn partials<R: Real>(args: &PointwiseLossArgs) {
     // SAFETY: the contract. Every thread reaches the reduction, and one writes the block's sum.
     unsafe {
@@ -28,7 +28,7 @@ pub unsafe fn partials<R: Real>(args: &PointwiseLossArgs) {
 ///
 /// # Safety
 /// The contract holds for `args`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn map<R: Real>(args: &PointwiseLossArgs, rule: impl Fn(R, R) -> (R, R)) -> R {
     let (span, mut sum) = (LinearTiling::span_of_single(args.len), R::ZERO);
     // SAFETY: the span is this block's alone, and the contract makes every operand cover it.

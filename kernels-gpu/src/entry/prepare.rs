@@ -8,7 +8,7 @@ use crate::rules::norm::NormKind;
 use crate::rules::{Group, History, Prepare, Real};
 
 /// Writes each tensor's [`TensorStep`], and advances the counters of those that are updated.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn prepare<Step: Prepare>(args: &PrepareArgs<Step>) {
     let tensor = thread::block_idx_x() * PER_TENSOR.threads + thread::thread_idx_x();
     if tensor >= args.tensors {
@@ -59,7 +59,7 @@ pub unsafe fn prepare<Step: Prepare>(args: &PrepareArgs<Step>) {
 ///
 /// # Safety
 /// `grad` and `votes` are live, and `tensor` is in their range.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn has_grad(grad: Column, votes: Option<Ptr<f32>>, tensor: u32) -> bool {
     // SAFETY: the caller's conditions.
     unsafe { grad.read(tensor).is_present() && votes.is_none_or(|votes| votes.read(tensor) > 0.0) }
@@ -70,7 +70,7 @@ pub unsafe fn has_grad(grad: Column, votes: Option<Ptr<f32>>, tensor: u32) -> bo
 ///
 /// # Safety
 /// The contract holds for `args`, and `tensor` is in range.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn group_of<Step: Prepare>(
     args: &PrepareArgs<Step>,
     tensor: u32,

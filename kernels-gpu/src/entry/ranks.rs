@@ -7,7 +7,7 @@ use crate::device::thread;
 use crate::rules::norm::NormKind::L2;
 
 /// Writes this rank's term of the average gradient.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn contribute(args: &ContributeArgs) {
     // SAFETY: the contract gives this block its span, in columns that cover it.
     unsafe {
@@ -19,7 +19,7 @@ pub unsafe fn contribute(args: &ContributeArgs) {
 }
 
 /// Writes this rank's term of the squared norm, and which gradients it has.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn tally(args: &TallyArgs) {
     // SAFETY: the contract. Every thread reaches the reduction, and each output has one writer.
     unsafe {

@@ -9,12 +9,12 @@ impl Epilogue for AddResidual {
     const MAY_ADD_ROW: bool = true;
     const MAY_HAVE_SOURCE: bool = true;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn added_row(&self) -> Matrix {
         self.bias
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn apply<T: Stored>(
         &self,
         batch_index: u32,
@@ -27,7 +27,7 @@ impl Epilogue for AddResidual {
         Vector::from_fn(|i| rounded[i] + residual[i])
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn combine<T: Stored>(sum: f32, residual: f32) -> f32 {
         rounded::<T>(sum) + residual
     }

@@ -25,7 +25,7 @@ struct Site {
 }
 
 impl Site {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn of(args: &RotaryArgs, index: u64) -> Self {
         let half_width = core::num::NonZeroU64::from(args.half_width);
         let (row, pair) = ((index / half_width) as u32, (index % half_width) as u32);
@@ -47,7 +47,7 @@ impl Site {
 ///
 /// # Safety
 /// They are live, and aligned to their total size.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn load_angles<const N: usize>(table: Operand, starts: [u64; 2]) -> [f32; N] {
     // SAFETY: the caller's conditions.
     let words = starts
@@ -56,7 +56,7 @@ unsafe fn load_angles<const N: usize>(table: Operand, starts: [u64; 2]) -> [f32;
 }
 
 /// With 16-byte accesses, which hold `N` elements.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn wide<S: Stored, const N: usize>(args: &RotaryArgs) {
     let (x, y) = (args.x.known_as(S::STORED_AS), args.y.known_as(S::STORED_AS));
     let Some(index) = OnePackTiling::<N>::own_pack(args.pairs) else { return };
@@ -91,7 +91,7 @@ pub unsafe fn wide<S: Stored, const N: usize>(args: &RotaryArgs) {
 }
 
 /// A pair at a time, for any width, alignment and format.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn narrow(args: &RotaryArgs) {
     let Some(index) = OnePackTiling::<1>::own_pack(args.pairs) else { return };
     let Site { head_start, table_start, pair } = Site::of(args, index);

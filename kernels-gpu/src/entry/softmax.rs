@@ -11,14 +11,14 @@ use crate::rules::softmax::{self, OnlineSum, weight};
 use crate::rules::{Real, Stored};
 
 /// `y` from `x`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn forward<S: Stored<Real = f32>, const N: usize>(args: &SoftmaxArgs) {
     // SAFETY: the contract.
     unsafe { run::<S, N, 1>(args, &Forward::<S> { scale: args.scale, stored: PhantomData }) }
 }
 
 /// `dx` from `y` and `dy`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn backward<S: Stored<Real = f32>, const N: usize>(args: &SoftmaxArgs) {
     // SAFETY: the contract.
     unsafe { run::<S, N, 2>(args, &Backward { scale: args.scale }) }
@@ -26,7 +26,7 @@ pub unsafe fn backward<S: Stored<Real = f32>, const N: usize>(args: &SoftmaxArgs
 
 /// # Safety
 /// The contract holds for `args`, which has `INPUTS` inputs.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn run<S: Stored<Real = f32>, const N: usize, const INPUTS: usize>(
     args: &SoftmaxArgs,
     rule: &impl RowRule<f32, N>,
@@ -50,21 +50,21 @@ impl<S: Stored<Real = f32>, const N: usize> RowRule<f32, N> for Forward<S> {
     /// The row's maximum, and what multiplies its weights.
     type Factors = [f32; 2];
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn start(&self) -> OnlineSum<f32> {
         OnlineSum::empty()
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load_extra(&self) {}
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn absorb(&self, sums: &mut OnlineSum<f32>, place: &Place<N>, [x, _]: Values<f32, N>) {
         let z = from_fn(|i| if place.has(i) { self.scale * x[i] } else { f32::NEG_INFINITY });
         *sums = sums.absorb::<S, N>(z, |_| true);
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn settle(&self, team: &mut Team, sums: OnlineSum<f32>, (): ()) -> [f32; 2] {
         // SAFETY: the trait's conditions.
         unsafe {
@@ -74,7 +74,7 @@ impl<S: Stored<Real = f32>, const N: usize> RowRule<f32, N> for Forward<S> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn results(&self, factors: &[f32; 2], _: &Place<N>, [x, _]: Values<f32, N>) -> [f32; N] {
         let [largest, normalizer] = *factors;
         from_fn(|i| weight::<S>(self.scale * x[i], largest) * normalizer)
@@ -91,28 +91,28 @@ impl<const N: usize> RowRule<f32, N> for Backward {
     type Extra = ();
     type Factors = f32;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn start(&self) -> f32 {
         0.0
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load_extra(&self) {}
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn absorb(&self, sum: &mut f32, _: &Place<N>, [y, dy]: Values<f32, N>) {
         for i in 0..N {
             *sum = Real::mul_add(y[i], dy[i], *sum);
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn settle(&self, team: &mut Team, sum: f32, (): ()) -> f32 {
         // SAFETY: the trait's conditions.
         unsafe { team.sum([sum])[0] }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn results(&self, projection: &f32, _: &Place<N>, [y, dy]: Values<f32, N>) -> [f32; N] {
         from_fn(|i| softmax::backward(self.scale, y[i], dy[i], *projection))
     }

@@ -21,7 +21,7 @@ impl<Step: Prepare> Tensor<Step> {
     ///
     /// # Safety
     /// The contract holds for `args`, and `prepare` wrote the step of tensor `index`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn read(args: &UpdateArgs<Step>, index: u32) -> Self {
         // SAFETY: the caller's conditions. Only `prepare`, an earlier launch, reads the flag.
         unsafe {
@@ -53,7 +53,7 @@ pub struct Average {
 impl Average {
     /// # Safety
     /// With `AVERAGE`, the contract holds for `args` and `index` is in range.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn read<const AVERAGE: bool>(args: &AverageArgs, index: u32) -> Self {
         if !AVERAGE {
             return Self { values: Operand::ABSENT, rate: 0.0 };
@@ -64,7 +64,7 @@ impl Average {
     }
 
     /// One element's average, moved towards its new `weight`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn update<R: Real>(self, old: R, weight: R) -> R {
         weights::moving_average(old, weight, R::from_f32(self.rate))
     }
@@ -72,7 +72,7 @@ impl Average {
 
 /// Unscales, clips, applies the rule and writes the half-precision copy, in one pass. With
 /// `AVERAGE`, the same pass updates the moving average.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn update<Step: Rule, const AVERAGE: bool>(args: &UpdateArgs<Step>) {
     // SAFETY: the contract gives this block its span, in columns that cover it.
     unsafe {
@@ -93,7 +93,7 @@ pub unsafe fn update<Step: Rule, const AVERAGE: bool>(args: &UpdateArgs<Step>) {
 }
 
 /// Replaces each master weight that no longer rounds to its parameter by the parameter.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn refresh_masters(args: &RefreshMastersArgs) {
     // SAFETY: the contract gives this block its span, in columns that cover it.
     unsafe {

@@ -11,6 +11,7 @@ use crate::tools;
 
 const RUSTFLAGS: &[&str] = &[
     "-Ctarget-cpu=sm_80",
+    "--cfg=gpu",
     // A `match` must not become a table in global memory: modules are cut out without data.
     "-Cjump-tables=no",
     // An array stays in registers only if every loop over it unrolls and every call inlines.

@@ -31,20 +31,20 @@ impl<const M: usize, const N: usize> KBlock<M, N> {
 }
 
 impl<const M: usize, const N: usize> Accumulator<M, N> {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn zero(corner: [u32; 2]) -> Self {
         Self { fragments: [[[0.0; 4]; N]; M], corner }
     }
 
     /// Where this lane's first pair is in the tile.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn first_pair(&self) -> [u32; 2] {
         let lane = afresh(thread::thread_idx_x()) % WARP_SIZE;
         moved(self.corner, [lane / 4, lane % 4 * 2])
     }
 
     /// Replaces each of this lane's pairs. `change` is also told how far it is from the first pair.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn map_pairs(&mut self, mut change: impl FnMut([u32; 2], [f32; 2]) -> [f32; 2]) {
         for n in 0..N {
             for row in 0..2 * M {
@@ -56,7 +56,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
     }
 
     /// Replaces each of this lane's pairs. `change` is also told its offset in `tile`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn map_pairs_in<T: Stored>(
         &mut self,
         tile: &Tile<T>,
@@ -71,7 +71,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
     ///
     /// # Safety
     /// The tiles are filled, and nothing is writing them.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn multiply<T: Stored, L: Layout>(
         &mut self,
         [a, b]: [&Tile<T>; 2],
@@ -89,7 +89,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
     ///
     /// # Safety
     /// As for that.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn multiply_held<T: Stored, L: Layout>(
         &mut self,
         of_a: [[u32; 4]; M],
@@ -118,7 +118,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
     ///
     /// # Safety
     /// As for [`Self::multiply`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn multiply_and_reload<T: Stored, L: Layout>(
         &mut self,
         held: &mut KBlock<M, N>,
@@ -144,7 +144,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
     ///
     /// # Safety
     /// The type's condition.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn multiply_last<T: Stored>(&mut self, held: &KBlock<M, N>) {
         for pair in 0..N / 2 {
             // SAFETY: the type's condition.
@@ -157,7 +157,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
     ///
     /// # Safety
     /// The type's condition.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn multiply_pair<T: Stored>(&mut self, held: &KBlock<M, N>, pair: usize) {
         for next in 0..2 {
             for i in 0..M {
@@ -170,7 +170,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
     }
 
     /// Multiplies each sum by `factor`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn scale(&mut self, factor: f32) {
         self.map_pairs(|_, pair| [pair[0] * factor, pair[1] * factor]);
     }
@@ -179,7 +179,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
     ///
     /// # Safety
     /// The tile is filled, and nothing is writing this warp's part of it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn combine_with<T: Stored<Real = f32>>(
         &mut self,
         tile: &Tile<T>,
@@ -200,7 +200,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
     ///
     /// # Safety
     /// No other warp is using that part of the tile.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn stage<T: Stored>(&mut self, tile: &Tile<T>) {
         // SAFETY: the caller's condition.
         unsafe { self.stage_with(tile, |pair| Pack::encode(T::STORED_AS, pair).words()) }
@@ -210,7 +210,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
     ///
     /// # Safety
     /// As for that.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn stage_with<T: Stored>(
         &mut self,
         tile: &Tile<T>,
@@ -230,7 +230,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
     ///
     /// # Safety
     /// The matrix is live, aligned and of `f32`, and no other warp is using that part of it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store(&mut self, partials: &Matrix, tile_corner: [u32; 2]) {
         let [top, left] = moved(tile_corner, self.first_pair());
         let shape = [partials.rows.saturating_sub(top), partials.columns.saturating_sub(left)];
@@ -251,7 +251,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
     ///
     /// # Safety
     /// `area` is live and aligned, has room for the sums of all [`THREADS`], and is the block's.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn park(&self, area: u64) {
         for (i, four) in self.fragments.as_flattened().iter().enumerate() {
             let vector = Vector::<f32>::from_fn(|element| four[element]);
@@ -262,7 +262,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
 
     /// # Safety
     /// As for [`Self::park`], which this thread has called.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn unpark(&mut self, area: u64) {
         for (i, four) in self.fragments.as_flattened_mut().iter_mut().enumerate() {
             // SAFETY: the caller's conditions.
@@ -277,7 +277,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
 #[cfg(feature = "layers")]
 impl<const M: usize, const N: usize> Accumulator<M, N> {
     /// Replaces each of this lane's sums in a row. `change` is also told how far it is from the first.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn map_row(&mut self, [m, half]: [usize; 2], change: impl Fn(u32, f32) -> f32) {
         for n in 0..N {
             for next in 0..2 {
@@ -288,7 +288,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
     }
 
     /// Merges this lane's sums in a row, in two chains that do not wait for each other.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn reduce_row(&self, [m, half]: [usize; 2], merge: impl Fn(f32, f32) -> f32) -> f32 {
         let (row, i) = (&self.fragments[m], 2 * half);
         let mut chains = [row[0][i], row[0][i + 1]];
@@ -300,7 +300,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
 
     /// Rounds the 16 columns of a k-block to a half type, as the fragments of `A` in another product.
     /// The two layouts agree, so nothing moves between lanes.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn as_operand<T: Stored>(&self, k_block: usize) -> [[u32; 4]; M] {
         let mut of_a = [[0; 4]; M];
         for m in 0..M {
@@ -317,7 +317,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
 ///
 /// # Safety
 /// As for [`Accumulator::multiply`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn load_operand<T: Stored, L: Layout, const M: usize>(
     a: &Tile<T>,
     top: u32,
@@ -329,7 +329,7 @@ pub unsafe fn load_operand<T: Stored, L: Layout, const M: usize>(
 }
 
 /// The address at which this thread parks fragment number `index`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn parking(area: u64, index: usize) -> u64 {
     area + u64::from(thread::thread_idx_x() * VECTOR_BYTES)
         + index as u64 * u64::from(THREADS * VECTOR_BYTES)
@@ -340,7 +340,7 @@ fn parking(area: u64, index: usize) -> u64 {
 ///
 /// # Safety
 /// As for [`Accumulator::multiply`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn load_fragments<T: Stored>(
     tile: &Tile<T>,
     (first, by): (u32, [u32; 2]),

@@ -19,14 +19,14 @@ impl<T: Stored> ColumnSums<T> {
     const LEN: usize = Vector::<T>::LEN as usize;
 
     /// The block's warps lie side by side, and each has `columns`, which are 2, 4 or 8 vectors.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(columns: u32) -> Self {
         Self { sums: [T::Real::ZERO; 8], team: WARP_SIZE / (columns / Vector::<T>::LEN) }
     }
 
     /// This lane's first row and column in a tile. It is worked out anew each time, because the
     /// main loops have no register to keep it in.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn first(&self) -> [u32; 2] {
         let rank = afresh(thread::thread_idx_x());
         [rank % self.team, rank / self.team * Vector::<T>::LEN]
@@ -34,7 +34,7 @@ impl<T: Stored> ColumnSums<T> {
 
     /// # Safety
     /// The tile is filled, and nothing is writing it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add(&mut self, tile: &Tile<T>) {
         // SAFETY: the caller's conditions.
         unsafe { self.add_rows(tile, self.first(), tile.rows) }
@@ -45,7 +45,7 @@ impl<T: Stored> ColumnSums<T> {
     ///
     /// # Safety
     /// As for that.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_in_loop(&mut self, tile: &Tile<T>) {
         let ([mut row, column], half) = (self.first(), tile.rows / 2);
         while opaque(row) < tile.rows {
@@ -59,7 +59,7 @@ impl<T: Stored> ColumnSums<T> {
     ///
     /// # Safety
     /// As for [`Self::add`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn add_rows(&mut self, tile: &Tile<T>, first: [u32; 2], rows: u32) {
         for round in 0..rows / self.team {
             let offset = tile.at_from(first, [round * self.team, 0]);
@@ -75,7 +75,7 @@ impl<T: Stored> ColumnSums<T> {
     ///
     /// # Safety
     /// Every lane makes this call. `out` is live and of `Out`, and no other warp uses these columns.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store<Out: Stored<Real = T::Real>>(&self, out: &Matrix, left: u32) {
         // SAFETY: the caller's condition.
         let totals = unsafe { reduce::lanes_of_each(self.sums, Self::LEN, self.team) };

@@ -25,7 +25,7 @@ pub struct Feed<'a> {
 
 impl<'a> Feed<'a> {
     /// For operand `which` of a job, in a block of `threads`, whose tiles are shaped like `tile`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new<T: Stored>(
         (operand, mn_major): (&'a Matrix, bool),
         (job, which): (&Job, usize),
@@ -47,7 +47,7 @@ impl<'a> Feed<'a> {
     ///
     /// # Safety
     /// As for [`Tile::fill`], with the operand as the matrix.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn start_if_whole<T: Stored>(&self, tile: &Tile<T>, step: u32) {
         let ((first, down), step) = (first_vector(tile, self.threads), afresh(step));
         let [row, column] = swapped_if(self.mn_major, [0, step * Tile::<T>::STEP]);
@@ -65,7 +65,7 @@ impl<'a> Feed<'a> {
     ///
     /// # Safety
     /// As for [`Self::start_if_whole`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn start_if_ragged<T: Stored>(&self, tile: &Tile<T>, step: u32) {
         if step < self.first_ragged_step {
             return;
@@ -86,7 +86,7 @@ impl<'a> Feed<'a> {
 }
 
 /// This thread's first vector in `tile`, and the rows down to its next.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn first_vector<T: Stored>(tile: &Tile<T>, threads: u32) -> ([u32; 2], u32) {
     Team::among((thread::thread_idx_x(), threads), tile.rows).first_vector::<T>(tile.columns)
 }

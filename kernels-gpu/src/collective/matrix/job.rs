@@ -18,7 +18,7 @@ pub struct Job {
 
 impl Job {
     /// The share of block number `block`, in a grid that has a cluster for every job.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(schedule: &Schedule, shape: TileShape, block: u32) -> Self {
         let (index, rank_in_cluster) = (block / shape.cluster, block % shape.cluster);
         let (slice_of_batch, tile) = schedule.tiles.count().divide(index);
@@ -38,7 +38,7 @@ impl Job {
 /// whose elements have two bytes.
 impl Job {
     /// Moves a job of a folded [`Triangle`] to its place in `C`. Any other stays where it is.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn unfold<L: Layout, E>(&mut self, gemm: &GemmArgs<L, E>, shape: TileShape) {
         if gemm.layout.is_triangle() {
             let (side, [top, left]) = (shape.columns, self.corner);
@@ -49,7 +49,7 @@ impl Job {
     }
 
     /// The step from which operand `which` is MN-major. That is no sooner for `A` than for `B`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn first_mn_major_step(&self, layout: &impl Layout, shape: TileShape, which: usize) -> u32 {
         layout.first_mn_major(which, self.corner[which], shape.columns) / (STEP_BYTES / 2)
     }

@@ -20,7 +20,7 @@ impl<T: Stored> Copies<'_, T> {
     ///
     /// # Safety
     /// Every thread of the block makes this call, once for each operand.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn start(&self, which: usize) {
         // SAFETY: the caller's conditions and those of `each_step`, which has freed the tiles.
         unsafe { self.feeds[which].start_if_whole(&self.tiles[which], self.step) }
@@ -28,7 +28,7 @@ impl<T: Stored> Copies<'_, T> {
 
     /// # Safety
     /// Every thread of the block makes this call, instead of those to [`Self::start`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn start_both(&self) {
         // SAFETY: the caller's conditions.
         unsafe {
@@ -43,7 +43,7 @@ impl<T: Stored> Copies<'_, T> {
 ///
 /// # Safety
 /// All of the block's `threads` make this call, under the launch contract.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn each_step<T: Stored, L: Layout, const AHEAD: u32>(
     [a, b]: [&Matrix; 2],
     (shape, threads): (TileShape, u32),

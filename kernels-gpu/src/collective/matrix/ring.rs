@@ -41,7 +41,7 @@ pub struct Ring {
 }
 
 impl Ring {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(stages: Stages) -> Self {
         Self { stages, stage: 0, lap_parity: 0 }
     }
@@ -50,7 +50,7 @@ impl Ring {
     ///
     /// # Safety
     /// The mbarriers are in the launch's shared memory, and nothing else is using them.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn init(self, rank: u32) {
         let (stages, consumers) = (self.stages.count, self.stages.consumer_warps);
         if rank < 2 * stages + consumers {
@@ -60,28 +60,28 @@ impl Ring {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn mbarrier(self, index: u32) -> Mbarrier {
         Mbarrier(self.stages.count * self.stages.bytes + self.stages.other_bytes + 8 * index)
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn empty(self) -> Mbarrier {
         self.mbarrier(self.stage)
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn full(self) -> Mbarrier {
         self.mbarrier(self.stages.count + self.stage)
     }
 
     /// A consumer warp's own mbarrier, which waits for one arrival.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn own_mbarrier(self, warp: u32) -> Mbarrier {
         self.mbarrier(2 * self.stages.count + warp)
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn advance(&mut self) {
         self.stage += 1;
         if self.stage == self.stages.count {
@@ -91,7 +91,7 @@ impl Ring {
 
     /// Waits until the stage is empty. One lane then calls `load`, which must load all the stage's
     /// bytes and count them at the mbarrier that it is given.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn fill(self, load: impl FnOnce(Mbarrier)) {
         // SAFETY: the type's conditions. On the first lap the wait returns at once.
         unsafe {
@@ -104,14 +104,14 @@ impl Ring {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn wait_until_full(self) {
         // SAFETY: the type's conditions.
         unsafe { mbarrier::wait(self.full(), self.lap_parity) };
     }
 
     /// Says that this warp has finished with the stage.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn release(self) {
         // SAFETY: the type's conditions.
         unsafe {
@@ -128,7 +128,7 @@ impl Ring {
 
 /// A GEMM's ring, in tiles of `shape`.
 impl Ring {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn of_gemm<T: Stored>(shape: TileShape) -> Self {
         Self::new(Stages {
             count: shape.stages,
@@ -140,7 +140,7 @@ impl Ring {
     }
 
     /// The tile in which a consumer warp stages its results.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn own_results<T: Stored>(shape: TileShape, warp: u32) -> Tile<T> {
         let [rows, columns] = [TensorMap::RESULT_BOX_ROWS, shape.staged_columns(T::STORED_AS)];
         let offset = warp * rows * columns * T::STORED_AS.size();
@@ -148,7 +148,7 @@ impl Ring {
     }
 
     /// This stage's tiles of `A` and `B`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn operands<T: Stored, L: Layout>(self, shape: TileShape) -> [Tile<T>; 2] {
         Tile::stage::<L>(shape, self.stage)
     }

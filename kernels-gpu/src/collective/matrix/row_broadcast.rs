@@ -20,7 +20,7 @@ impl RowBroadcast {
     ///
     /// # Safety
     /// `row` is live and of `T`, and nothing is writing it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load<T: Stored>(row: &Matrix, first: u32, fragments: usize) -> Self {
         let size = Vector::<T>::SIZE;
         Self(from_fn(|i| match first + i as u32 * WARP_SIZE + warp::lane_id() {
@@ -34,7 +34,7 @@ impl RowBroadcast {
 
     /// # Safety
     /// Every lane of the warp makes this call.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_to<T: Stored<Real = f32>, const M: usize, const N: usize>(
         &self,
         accumulator: &mut Accumulator<M, N>,
@@ -54,7 +54,7 @@ impl RowBroadcast {
     ///
     /// # Safety
     /// Every lane of the warp makes this call.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn spread<T: Stored<Real = f32>, const N: usize>(&self) -> [[f32; 2]; N] {
         // Otherwise the compiler decodes each word where it is loaded, and so waits for it there.
         let loaded = Self(self.0.map(afresh));
@@ -72,7 +72,7 @@ impl RowBroadcast {
     ///
     /// # Safety
     /// Every lane of the warp makes this call.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn in_fragment<T: Stored<Real = f32>>(&self, n: usize, next: usize) -> f32 {
         let holder = 8 * n as u32 % WARP_SIZE + warp::lane_id() % 4 * 2 + next as u32;
         let [held] = Pack::from_words([self.0[n / 4], 0, 0, 0]).decode::<f32>(T::STORED_AS);

@@ -25,13 +25,13 @@ impl<T: Stored> Tile<T> {
 
     /// `offset` is a multiple of 1,024, `rows` a multiple of 8, and `columns` whole panels. It may
     /// also be half of one, and the tile then takes up a whole panel, which [`Self::end`] ignores.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(offset: u32, [rows, columns]: [u32; 2]) -> Self {
         Self { offset, rows, columns, element: PhantomData }
     }
 
     /// The tiles of `A` and `B` in one of a GEMM's stages, which start at offset 0.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn stage<L: Layout>(shape: TileShape, stage: u32) -> [Self; 2] {
         let extents = |which: usize, extent| swapped_if(L::MN_MAJOR[which], [extent, Self::STEP]);
         let a = Self::new(stage * shape.stage_bytes(), extents(0, shape.rows));
@@ -40,19 +40,19 @@ impl<T: Stored> Tile<T> {
     }
 
     /// The offset of its first element.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn start(&self) -> u32 {
         self.offset
     }
 
     /// The offset just past it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn end(&self) -> u32 {
         self.offset + self.rows * self.columns * Vector::<T>::SIZE
     }
 
     /// The offset of an element.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn at(&self, [row, column]: [u32; 2]) -> u32 {
         let (panel, byte) = (column / Self::STEP, column % Self::STEP * Vector::<T>::SIZE);
         self.offset + (byte ^ (row % 8 * VECTOR_BYTES)) + (panel * self.rows + row) * STEP_BYTES
@@ -61,7 +61,7 @@ impl<T: Stored> Tile<T> {
     /// The offset of the element at `first + by`. The two columns must have no set bit in common,
     /// and nor must the two rows modulo 8. The swizzle then distributes over the sum, so a constant
     /// `by` costs at most one exclusive or.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn at_from(&self, first: [u32; 2], by: [u32; 2]) -> u32 {
         let step = Self::new(0, [self.rows, self.columns]).at(by);
         opaque(opaque(self.at(first)) ^ (step % STEP_BYTES)) + step / STEP_BYTES * STEP_BYTES
@@ -73,7 +73,7 @@ impl<T: Stored> Tile<T> {
     /// # Safety
     /// All [`THREADS`] make this call, with their `rank`s, and none uses the tile meanwhile. The
     /// matrix is live and of `T`, and nothing is writing it. `corner` is the start of a vector.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn fill(&self, rank: u32, matrix: &Matrix, corner: [u32; 2]) {
         // SAFETY: the caller's conditions.
         unsafe { self.fill_among((rank, THREADS), matrix, corner, false) }
@@ -84,7 +84,7 @@ impl<T: Stored> Tile<T> {
     ///
     /// # Safety
     /// As for that.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn fill_among(
         &self,
         (rank, threads): (u32, u32),
@@ -116,7 +116,7 @@ impl<T: Stored> Tile<T> {
     ///
     /// # Safety
     /// As for [`Self::fill`], for one thread and that vector. The matrix is aligned.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn copy_vector(&self, at: [u32; 2], matrix: &Matrix, corner: [u32; 2]) {
         let (from @ [row, column], size) = (moved(corner, at), Vector::<T>::SIZE);
         let bytes = Vector::<T>::len_in(matrix, from) * size;
@@ -129,7 +129,7 @@ impl<T: Stored> Tile<T> {
     /// # Safety
     /// A barrier has followed the writing of those rows. The matrix is live and of `T`, and only the
     /// team uses that part of it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn drain(&self, team: Team, matrix: &Matrix, corner: [u32; 2], reuse: Reuse) {
         // SAFETY: the caller's conditions, and each vector falls to one thread.
         unsafe {
@@ -145,13 +145,13 @@ impl<T: Stored> Tile<T> {
     }
 
     /// How many of the tile's columns the matrix has, rounded up to a power of two of at least 16.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn columns_in(&self, matrix: &Matrix, [_, left]: [u32; 2]) -> u32 {
         matrix.columns.saturating_sub(left).min(self.columns).next_power_of_two().max(16)
     }
 
     /// Whether every vector is inside the matrix, and aligned there.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn is_wholly_in(&self, matrix: &Matrix, [top, left]: [u32; 2]) -> bool {
         matrix.is_aligned()
             & (top + self.rows <= matrix.rows)
@@ -159,7 +159,7 @@ impl<T: Stored> Tile<T> {
     }
 
     /// Calls `visit` with the offset and the address of each of this thread's vectors, unrolled.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn each_address(
         &self,
         team: Team,
@@ -188,24 +188,24 @@ pub struct Team {
 }
 
 impl Team {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn block(rank: u32, rows: u32) -> Self {
         Self::among((rank, THREADS), rows)
     }
 
     /// A block of any number of `threads`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn among((rank, threads): (u32, u32), rows: u32) -> Self {
         Self { top: 0, rows, threads, rank }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn warp(lane: u32, top: u32, rows: u32) -> Self {
         Self { top, rows, threads: WARP_SIZE, rank: lane }
     }
 
     /// This thread's first vector among `columns`, a power of two, and the rows down to its next.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn first_vector<T: Stored>(self, columns: u32) -> ([u32; 2], u32) {
         let (rank, across) = (self.rank, columns / Vector::<T>::LEN);
         let shift = across.trailing_zeros();
@@ -217,7 +217,7 @@ impl Team {
 
     /// Calls `visit` with the position of each of this thread's vectors among the first `columns`, a
     /// power of two. The loop is not unrolled.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn each_vector<T: Stored>(self, columns: u32, mut visit: impl FnMut([u32; 2])) {
         let ([mut row, column], down) = self.first_vector::<T>(columns);
         while opaque(row) < self.top + self.rows {
@@ -228,13 +228,13 @@ impl Team {
 }
 
 /// `at`, counted from `corner`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn moved(corner: [u32; 2], at: [u32; 2]) -> [u32; 2] {
     [corner[0] + at[0], corner[1] + at[1]]
 }
 
 /// Turns `[m or n, k]` into the row and column at which an operand stores it.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn swapped_if(transposed: bool, [first, second]: [u32; 2]) -> [u32; 2] {
     if transposed { [second, first] } else { [first, second] }
 }

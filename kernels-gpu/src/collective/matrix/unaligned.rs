@@ -33,7 +33,7 @@ impl<'a, T: Stored> Words<'a, T> {
     const PIECE: u32 = if T::STORED_AS.is_half() { 2 } else { 4 };
 
     /// Those of thread `rank` among `threads`, in a tile that lies at `corner` of `matrix`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(
         tile: &'a Tile<T>,
         (rank, threads): (u32, u32),
@@ -63,7 +63,7 @@ impl<'a, T: Stored> Words<'a, T> {
     ///
     /// # Safety
     /// As for [`Tile::fill`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn fill(self) {
         let ([mut row, column], count) = (self.first, IN_FLIGHT.min(self.tile.rows / self.down));
         while opaque(row) < self.tile.rows {
@@ -92,7 +92,7 @@ impl<'a, T: Stored> Words<'a, T> {
     ///
     /// # Safety
     /// As for [`Tile::drain`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn drain(self) {
         let [mut row, column] = self.first;
         while opaque(row) < self.rows[0] {

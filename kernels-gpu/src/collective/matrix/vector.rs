@@ -44,23 +44,23 @@ impl<T: Stored> Vector<T> {
     pub const LEN: u32 = VECTOR_BYTES / Self::SIZE;
     pub const ZERO: Self = Self([0; 4], PhantomData);
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn from_words(words: [u32; 4]) -> Self {
         Self(words, PhantomData)
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn words(self) -> [u32; 4] {
         self.0
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn values(self) -> Values<T> {
         Pack::from_words(self.0).decode(T::STORED_AS)
     }
 
     /// Rounds `value(i)` for each element `i`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn from_fn(mut value: impl FnMut(usize) -> T::Real) -> Self {
         // Not `array::from_fn`, which the compiler does not inline on a branch that it thinks rare.
         let mut values = [T::Real::ZERO; 8];
@@ -75,13 +75,13 @@ impl<T: Stored> Vector<T> {
     }
 
     /// How many elements of the vector at `[row, column]` the matrix has.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn len_in(matrix: &Matrix, [row, column]: [u32; 2]) -> u32 {
         if row < matrix.rows { matrix.columns.saturating_sub(column).min(Self::LEN) } else { 0 }
     }
 
     /// With zeros in all but the first `len` elements.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn first(self, len: u32) -> Self {
         if len == Self::LEN {
             return self;
@@ -99,7 +99,7 @@ impl<T: Stored> Vector<T> {
     ///
     /// # Safety
     /// The matrix is live and of `T`, and no other thread is writing the vector.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load(matrix: &Matrix, at: [u32; 2]) -> Self {
         let (address, len) =
             (matrix.address_of(at[0], at[1], Self::SIZE), Self::len_in(matrix, at));
@@ -120,7 +120,7 @@ impl<T: Stored> Vector<T> {
     ///
     /// # Safety
     /// As for [`Self::load`], and no other thread is reading the vector.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store(self, matrix: &Matrix, at: [u32; 2]) {
         let (address, len) =
             (matrix.address_of(at[0], at[1], Self::SIZE), Self::len_in(matrix, at));
@@ -140,7 +140,7 @@ impl<T: Stored> Vector<T> {
 
     /// # Safety
     /// As for [`global::load`], of 16 bytes.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load_aligned(address: u64) -> Self {
         // SAFETY: the caller's conditions.
         Self(unsafe { global::load(address, 16, Reuse::Soon) }, PhantomData)
@@ -148,7 +148,7 @@ impl<T: Stored> Vector<T> {
 
     /// # Safety
     /// As for [`global::store`], of 16 bytes.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store_aligned(self, address: u64, reuse: Reuse) {
         // SAFETY: the caller's conditions.
         unsafe {
@@ -159,14 +159,14 @@ impl<T: Stored> Vector<T> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn operand(address: u64) -> Operand {
         Operand::new(Ptr::new(address), T::STORED_AS)
     }
 
     /// # Safety
     /// As for [`shared::load_wide`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load_shared(offset: u32) -> Self {
         // SAFETY: the caller's conditions.
         Self(unsafe { shared::load_wide(offset) }, PhantomData)
@@ -174,7 +174,7 @@ impl<T: Stored> Vector<T> {
 
     /// # Safety
     /// As for [`shared::store_wide`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store_shared(self, offset: u32) {
         // SAFETY: the caller's conditions.
         unsafe { shared::store_wide(offset, self.0) }

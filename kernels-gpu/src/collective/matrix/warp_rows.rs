@@ -10,7 +10,7 @@ use crate::rules::Stored;
 /// For every unsafe method: `tile` has just those rows and is the warp's, and every lane makes the call.
 impl<const N: usize> Accumulator<1, N> {
     /// Adds the same pair to both of this lane's rows, in each fragment.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn add_row(&mut self, pairs: &[[f32; 2]; N]) {
         for n in 0..N {
             for i in 0..4 {
@@ -20,7 +20,7 @@ impl<const N: usize> Accumulator<1, N> {
     }
 
     /// Replaces each sum by `combine(sum, element)`, with the element at its place in a filled tile.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn combine_rows<T: Stored<Real = f32>>(
         &mut self,
         tile: &Tile<T>,
@@ -50,7 +50,7 @@ impl<const N: usize> Accumulator<1, N> {
 
     /// Fills `tile` with the sums from column `left` on. `round` turns a pair of them into the words
     /// that store it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn stage_rows<T: Stored>(
         &self,
         (tile, left): (&Tile<T>, u32),
@@ -80,13 +80,13 @@ impl<const N: usize> Accumulator<1, N> {
 }
 
 /// Where a lane's pair number `pair` is in the two fragments from `column` on, counted from its first.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn place_of(pair: u32, column: u32) -> [u32; 2] {
     [pair % 2 * 8, column + pair / 2 * 8]
 }
 
 /// The vector whose offset this lane gives for the first two fragments.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn first_vector() -> [u32; 2] {
     let lane = afresh(warp::lane_id());
     [lane % 16, lane / 16 * 8]

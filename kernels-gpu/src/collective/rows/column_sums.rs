@@ -34,7 +34,7 @@ pub struct ColumnSums<'a, const N: usize, const SUMS: usize> {
 
 impl<'a, const N: usize, const SUMS: usize> ColumnSums<'a, N, SUMS> {
     /// Sets the sums to zero. Every thread of the block makes this call.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn start(
         partials: &'a ColumnPartials,
         geometry: &'a RowGeometry,
@@ -57,7 +57,7 @@ impl<'a, const N: usize, const SUMS: usize> ColumnSums<'a, N, SUMS> {
     }
 
     /// Adds `term(which, element)` for each kind of sum, and each element of this thread's pack.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add(&self, row: &Row, place: &Place<N>, term: impl Fn(usize, usize) -> f32) {
         let column = row.column_of(place);
         let plus = |old, which: usize, quad: usize| add(old, |i| term(which, quad * QUAD + i));
@@ -90,7 +90,7 @@ impl<'a, const N: usize, const SUMS: usize> ColumnSums<'a, N, SUMS> {
     }
 
     /// Adds up the teams' sums, and writes the block's partials. Every thread makes this call.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn finish(&self) {
         let RowGeometry { team, rows_per_block, .. } = *self.geometry;
         // SAFETY: the type's conditions. The barrier follows every `add`.
@@ -114,27 +114,27 @@ impl<'a, const N: usize, const SUMS: usize> ColumnSums<'a, N, SUMS> {
     }
 
     /// The columns of a row's first round.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn held_columns(&self) -> u32 {
         self.geometry.team.value * (self.limits.packs * N) as u32
     }
 
     /// Where `thread` keeps its vector number `quad`. Neighbouring threads use different banks.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn offset(&self, which: usize, quad: u32, thread: u32) -> u32 {
         let vector = (which * self.limits.packs * N / QUAD) as u32 + quad;
         Team::SHARED_BYTES + (vector * self.limits.max_threads + thread) * 16
     }
 
     /// Where the block's partial sum of `column` goes.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn address(&self, which: usize, column: u32) -> u64 {
         let index = afresh(thread::block_idx_x()) * self.partials.pitch + column;
         self.partials.matrix(which).map_or(0, |matrix| matrix.at(index as usize).address())
     }
 
     /// Shares out the vectors of the block's partials among its threads, if there are partials.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn each_quad(&self, columns: core::ops::Range<u32>, which: usize, visit: impl Fn(u32, u64)) {
         let mut column = columns.start + thread::thread_idx_x() * QUAD as u32;
         while self.partials.first.is_some() && opaque(column) < columns.end {
@@ -144,7 +144,7 @@ impl<'a, const N: usize, const SUMS: usize> ColumnSums<'a, N, SUMS> {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn add(sums: [u32; QUAD], term: impl Fn(usize) -> f32) -> [u32; QUAD] {
     core::array::from_fn(|i| (f32::from_bits(sums[i]) + term(i)).to_bits())
 }
@@ -157,7 +157,7 @@ pub const TOTALS: Bounds = Bounds::new(WARP_SIZE * WARP_SIZE, 1, WARP_SIZE * (WA
 ///
 /// # Safety
 /// The launch contract.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn totals(args: &ColumnTotalsArgs) {
     /// Enough for the partial sums of an H100 to need one wait for the L2 cache.
     const IN_FLIGHT: usize = 16;

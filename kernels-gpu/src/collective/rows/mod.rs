@@ -70,7 +70,7 @@ pub trait RowRule<R, const N: usize> {
 /// # Safety
 /// Every thread of the block makes this call, in a launch with [`Team::SHARED_BYTES`]. `row` is this
 /// `team`'s alone, and lies within `tensors`, whose output is exactly an input or overlaps none.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn reduce_and_map<S: Stored, const N: usize, const PACKS: usize>(
     tensors: &impl StripTensors<S, N>,
     row: &Row,

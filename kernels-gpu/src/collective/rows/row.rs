@@ -36,7 +36,7 @@ pub struct Row {
 
 impl Row {
     /// The row of `team` among those of block number `block`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(rows: &Rows, team: &Team, block: u64, packing: Packing) -> Self {
         let RowGeometry { rows: count, len, rows_per_block, rows_ahead, streaming, .. } =
             rows.geometry;
@@ -57,26 +57,26 @@ impl Row {
     }
 
     /// Its number, but only for the one thread of the team that writes the row's own results.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn index_for_leader(&self, team: &Team) -> Option<u64> {
         self.index.filter(|_| team.rank == 0)
     }
 
     /// Whether `column` is in the first round. For a whole row this is a constant.
     #[cfg(feature = "layers")]
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn holds(&self, column: u32, round_len: u32) -> bool {
         self.rounds == 1 || column < round_len
     }
 
     /// The column of a pack's first element. It wraps below 0 if the pack starts in the row before.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn column_of<const N: usize>(&self, place: &Place<N>) -> u32 {
         (place.index as u32).wrapping_sub(self.start as u32)
     }
 
     /// This thread's share of one round.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn strip<const N: usize, const PACKS: usize>(
         &self,
         team: &Team,

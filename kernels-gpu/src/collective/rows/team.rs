@@ -27,27 +27,27 @@ impl Team {
     pub const SHARED_BYTES: u32 = 2 * MAX_VALUES * WARP_SIZE * 8;
 
     /// This thread's team, when teams have `size` threads.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn of_thread(size: Divisor) -> Self {
         let (slot, rank) = size.divide(thread::thread_idx_x());
         Self { size, slot, rank, area: 0 }
     }
 
     /// Sums each of `values` over the team.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn sum<R: Real, const COUNT: usize>(&mut self, values: [R; COUNT]) -> [R; COUNT] {
         // SAFETY: the type's conditions.
         unsafe { self.reduce(values, R::ZERO, |a, b| a + b) }
     }
 
     /// The largest `value` in the team. NaNs are passed over.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn max<R: Real>(&mut self, value: R) -> R {
         // SAFETY: the type's conditions.
         unsafe { self.reduce([value], R::from_f32(f32::NEG_INFINITY), R::max)[0] }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn reduce<R: Real, const COUNT: usize>(
         &mut self,
         values: [R; COUNT],

@@ -9,26 +9,23 @@ use core::{mem, ptr};
 use std::vec;
 use std::vec::Vec;
 
-use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 
 pub use super::hopper::tensor_map;
 use super::pending::Pending;
 pub use super::scheduler::Fault;
 use super::scheduler::{GRID, PENDING_OFFERS, POISON, POSITION, Position, SHARED, Wait, YIELDER};
+use super::stack::ThreadStack;
 use super::{copy, hopper, mailbox};
 use crate::device::WARP_SIZE;
 use crate::kernel::{Entry, Grid};
 
-/// Unoptimised kernels have large frames. Pages that are never touched cost nothing.
-const STACK_BYTES: usize = 1 << 20;
-
-type Thread = Coroutine<(), Wait, (), DefaultStack>;
+type Thread = Coroutine<(), Wait, (), ThreadStack>;
 
 /// An emulated multiprocessor. It keeps its threads' stacks between launches.
 #[derive(Default)]
 pub struct Machine {
-    stacks: Vec<DefaultStack>,
+    stacks: Vec<ThreadStack>,
 }
 
 impl Machine {
@@ -51,7 +48,7 @@ impl Machine {
         let together = if entry.bounds.cooperative { blocks.max(1) } else { 1 };
         GRID.set(Grid { blocks, threads });
         while self.stacks.len() < count * together as usize {
-            self.stacks.push(DefaultStack::new(STACK_BYTES).map_err(|_| Fault::NoStacks)?);
+            self.stacks.push(ThreadStack::new(self.stacks.len()).ok_or(Fault::NoStacks)?);
         }
         let body = entry.thread;
         let run = move |yielder: &Yielder<(), Wait>, ()| {

@@ -2,7 +2,10 @@
 
 use core::array::from_fn;
 
-use super::{convert, scheduler, shared, warp};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::{scheduler, shared, warp};
 use crate::abi::Format;
 
 /// # Safety
@@ -24,13 +27,17 @@ pub fn gated(word: u32, gate: u32) -> u32 {
     word & (half(0) | half(16))
 }
 
-/// The numbers in a word. TF32 has only one.
-pub(super) fn decode(format: Format, word: u32) -> [f32; 2] {
+/// The numbers in eight words. A word of TF32 has only one, which a zero follows.
+pub(super) fn decode(format: Format, words: [u32; 8]) -> [f32; 16] {
+    let (half, mut numbers) = (|i: usize| (words[i / 2] >> (16 * (i % 2))) as u16, [0.0; 16]);
     match format {
-        Format::F16 => convert::unpack_f16(word),
-        Format::Bf16 => convert::unpack_bf16(word),
-        _ => [f32::from_bits(word & TF32_BITS), 0.0],
+        Format::F16 => {
+            from_fn::<_, 16, _>(|i| f16::from_bits(half(i))).convert_to_f32_slice(&mut numbers)
+        }
+        Format::Bf16 => numbers = from_fn(|i| f32::from_bits(u32::from(half(i)) << 16)),
+        _ => (0..8).for_each(|i| numbers[2 * i] = f32::from_bits(words[i] & TF32_BITS)),
     }
+    numbers
 }
 
 const TF32_BITS: u32 = 0xffff_e000;
@@ -40,8 +47,8 @@ const TF32_BITS: u32 = 0xffff_e000;
 pub unsafe fn multiply(format: Format, a: [u32; 4], b: [u32; 2], c: [f32; 4]) -> [f32; 4] {
     let (row, column) = (warp::lane_id() as usize / 4, warp::lane_id() as usize % 4 * 2);
     // Four numbers of each of three rows: the upper one of `A`, the lower, and `B`'s.
-    let numbers = [a[0], a[2], a[1], a[3], b[0], b[1]].map(|word| decode(format, word));
-    let offer: [u32; 12] = from_fn(|i| numbers[i / 2][i % 2].to_bits());
+    let numbers = decode(format, [a[0], a[2], a[1], a[3], b[0], b[1], 0, 0]);
+    let offer: [u32; 12] = from_fn(|i| numbers[i].to_bits());
     scheduler::exchange(offer, |lanes| {
         from_fn(|i| {
             let mut sum = c[i];

@@ -8,6 +8,7 @@ pub mod mailbox;
 pub mod matrix;
 mod pending;
 mod scheduler;
+mod stack;
 
 pub use core::convert::{identity as afresh, identity as opaque};
 

@@ -15,13 +15,13 @@ pub const QUAD: u32 = 4;
 pub type PerRow<V, const M: usize> = [[V; 2]; M];
 
 /// The lane's index, read anew so that what only an edge of the mask needs holds no register.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn lane() -> u32 {
     afresh(thread::thread_idx_x()) % WARP_SIZE
 }
 
 /// Calls `visit` with the number of each of this lane's rows, and the index of that in a [`PerRow`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn each_row<const M: usize>(mut visit: impl FnMut(u32, [usize; 2])) {
     let first = lane() / QUAD;
     for row in 0..2 * M {
@@ -31,7 +31,7 @@ pub fn each_row<const M: usize>(mut visit: impl FnMut(u32, [usize; 2])) {
 
 /// Sets to −∞ the scores that `mask` hides, where rows are queries. The warp's first score is that
 /// of `first_query` and `first_key`. The one that goes with the columns may be a negative `i32`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn mask_keys<const M: usize, const N: usize>(
     scores: &mut Accumulator<M, N>,
     mask: Mask,
@@ -46,7 +46,7 @@ pub fn mask_keys<const M: usize, const N: usize>(
 
 /// Like [`mask_keys`], where rows are keys. It leaves the scores of queries past the valid ones,
 /// whose [terms](crate::rules::attention::QueryTerms::UNSEEING) hide them.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn mask_queries<const M: usize, const N: usize>(
     scores: &mut Accumulator<M, N>,
     mask: Mask,
@@ -69,7 +69,7 @@ impl<const M: usize> Softmaxes<M> {
     ///
     /// # Safety
     /// Every lane of the warp makes this call.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn absorb<const N: usize>(
         &mut self,
         scores: &mut Accumulator<M, N>,
@@ -93,7 +93,7 @@ impl<const M: usize> Softmaxes<M> {
     ///
     /// # Safety
     /// Every lane of the warp makes this call.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn finish(self, reciprocal: impl Fn(f32) -> f32) -> [PerRow<f32, M>; 2] {
         let [mut factors, mut logs] = [[[0.0; 2]; M]; 2];
         each_row::<M>(|_, [m, half]| {
@@ -109,7 +109,7 @@ impl<const M: usize> Softmaxes<M> {
 }
 
 /// Multiplies each row by its factor.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn scale_rows<const M: usize, const N: usize>(
     sums: &mut Accumulator<M, N>,
     factors: PerRow<f32, M>,
@@ -118,7 +118,7 @@ pub fn scale_rows<const M: usize, const N: usize>(
 }
 
 /// Multiplies the first `valid` rows by `factor`. The others, which may hold NaN, become zeros.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn scale_valid_rows<const M: usize, const N: usize>(
     sums: &mut Accumulator<M, N>,
     factor: f32,

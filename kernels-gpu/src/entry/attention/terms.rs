@@ -13,7 +13,7 @@ use crate::rules::{Real, Stored};
 ///
 /// # Safety
 /// The contract, and the warp alone has these queries.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn store_logs<const M: usize>(
     args: &AttentionArgs,
     logs: PerRow<f32, M>,
@@ -36,7 +36,7 @@ pub unsafe fn store_logs<const M: usize>(
 ///
 /// # Safety
 /// The contract. Every lane makes this call, the tiles are filled, and the warp alone has its queries.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn make_terms<T: Stored<Real = f32>, const M: usize>(
     args: &AttentionGradArgs,
     [y, dy]: [Tile<T>; 2],
@@ -59,7 +59,7 @@ pub unsafe fn make_terms<T: Stored<Real = f32>, const M: usize>(
     });
     // SAFETY: the caller's conditions, and the scratch has room for whole tiles.
     each_row::<M>(
-        #[inline(always)]
+        #[cfg_attr(gpu, inline(always))]
         |row, [m, half]| unsafe {
             let (query, mut projection) = (first_query + row, 0.0);
             for round in 0..y.columns / (QUAD * len) {

@@ -12,7 +12,7 @@ struct Gather<'a, const N: usize>(&'a GatherArgs);
 impl<const N: usize> PackWork for Gather<'_, N> {
     type Loaded = Pack<N>;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load(&self, place: Place) -> Pack<N> {
         let GatherArgs { table, ids, width, rows, .. } = *self.0;
         // All ones is a NaN in every format.
@@ -31,7 +31,7 @@ impl<const N: usize> PackWork for Gather<'_, N> {
         pack
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn finish(&self, place: Place, pack: Pack<N>) {
         if place.len != 0 {
             // SAFETY: the contract, and the pack is whole and this thread's alone.
@@ -41,7 +41,7 @@ impl<const N: usize> PackWork for Gather<'_, N> {
 }
 
 /// Copies `N` two-byte elements at a time.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn gather<const N: usize>(args: &GatherArgs) {
     let span = GatherTiling::<N>::span_of_single(args.len);
     // SAFETY: the span is this block's, and all its threads take one branch.

@@ -18,7 +18,7 @@ pub const SORT: Bounds = Bounds::new(RADIX, 2, 8 * RADIX);
 ///
 /// # Safety
 /// Every thread of the block makes this call.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn exchange(own: u32, mut visit: impl FnMut(u32, u32)) {
     // SAFETY: each thread writes its own word, and barriers come before and after the reads.
     unsafe {
@@ -41,7 +41,7 @@ unsafe fn exchange(own: u32, mut visit: impl FnMut(u32, u32)) {
 ///
 /// # Safety
 /// The contract holds for `args`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn for_each_tile(args: &SortArgs, mut visit: impl FnMut(Occurrence, u32)) {
     let mut tile = thread::block_idx_x() * args.ids_per_block;
     let end = args.len.min(tile + args.ids_per_block);
@@ -67,7 +67,7 @@ unsafe fn for_each_tile(args: &SortArgs, mut visit: impl FnMut(Occurrence, u32))
 }
 
 /// Thread `d` counts the block's ids whose digit is `d`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn count(args: &SortArgs) {
     let (thread, mut count) = (thread::thread_idx_x(), 0);
     // SAFETY: the contract. All threads visit the same tiles, and each writes its own count.
@@ -78,7 +78,7 @@ pub unsafe fn count(args: &SortArgs) {
 }
 
 /// Moves each id to its place: after all lower digits, and after its own digit's earlier ids.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn scatter(args: &SortArgs) {
     let thread = thread::thread_idx_x();
     // SAFETY: the contract, and all threads make the same exchanges. Thread `d` alone writes digit

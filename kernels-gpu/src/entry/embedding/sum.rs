@@ -37,7 +37,7 @@ impl<const N: usize> Sum<'_, N> {
     ///
     /// # Safety
     /// The contract holds, and earlier launches have computed those nodes.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn add(&mut self, level: u32, first: u32, count: u32) {
         let RunSumArgs { dy, nodes, sorted, width, len, .. } = *self.args;
         let (source, before) =
@@ -72,7 +72,7 @@ impl<const N: usize> Sum<'_, N> {
     ///
     /// # Safety
     /// The contract holds, and the whole tree has been computed.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn add_run(&mut self, mut start: u32, end: u32) {
         while start < end {
             // The highest level with a node that starts here and ends inside the run.
@@ -88,7 +88,7 @@ impl<const N: usize> Sum<'_, N> {
 
     /// # Safety
     /// `matrix` has that row, whose columns no other thread uses.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn store(self, matrix: Operand, row: u32) {
         let index = u64::from(row) * self.args.width.get() + self.column;
         // SAFETY: the caller's conditions.
@@ -97,14 +97,14 @@ impl<const N: usize> Sum<'_, N> {
 }
 
 /// This thread's row of a result that has `rows`, and an empty sum for it.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn own_row<const N: usize>(args: &RunSumArgs, rows: u32) -> Option<(u32, Sum<'_, N>)> {
     let index = OnePackTiling::<N>::own_pack(u64::from(rows) * args.width.get())?;
     Some(((index / args.width) as u32, Sum { args, column: index % args.width, values: [0.0; N] }))
 }
 
 /// Finds where each id's run starts, by a binary search.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn starts(args: &RunSumArgs) {
     let Some(id) = OnePackTiling::<1>::own_pack(u64::from(args.rows) + 1) else { return };
     let (id, mut low, mut high) = (id as u32, 0, args.len);
@@ -120,7 +120,7 @@ pub unsafe fn starts(args: &RunSumArgs) {
 }
 
 /// Computes one level of the tree.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn nodes<const N: usize>(args: &RunSumArgs) {
     let RunSumArgs { sorted, nodes, len, level, .. } = *args;
     let Some((node, mut sum)) = own_row::<N>(args, nodes_in_level(len, level)) else { return };
@@ -136,7 +136,7 @@ pub unsafe fn nodes<const N: usize>(args: &RunSumArgs) {
 }
 
 /// Writes every row of the table's gradient, or NaN throughout if an id was out of range.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn rows<const N: usize>(args: &RunSumArgs) {
     let Some((row, mut sum)) = own_row::<N>(args, args.rows) else { return };
     // SAFETY: the contract, and `starts` has an entry after the last row's.

@@ -27,13 +27,13 @@ pub trait Epilogue: EpilogueArgs {
     ///
     /// # Safety
     /// The contract.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn weights(&self, _batch_index: u32) -> [f32; 2] {
         [1.0, 0.0]
     }
 
     /// A row that is added to every row of `C` before rounding, or an absent one.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn added_row(&self) -> Matrix {
         Matrix::ABSENT
     }
@@ -42,7 +42,7 @@ pub trait Epilogue: EpilogueArgs {
     ///
     /// # Safety
     /// The contract, and this thread alone has the vector.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn apply<T: Stored>(
         &self,
         _batch_index: u32,
@@ -55,13 +55,13 @@ pub trait Epilogue: EpilogueArgs {
     /// A second result shaped like `C`, or an absent one. It is padded as [`Output::c`] is.
     ///
     /// [`Output::c`]: crate::abi::Output::c
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn by_product(&self) -> Matrix {
         Matrix::ABSENT
     }
 
     /// [`Self::apply`] without its access to memory. It gives `save` any vector of the by-product.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn compute<T: Stored>(&self, vector: Vector<T>, _save: impl FnOnce(Vector<T>)) -> Vector<T> {
         vector
     }
@@ -71,7 +71,7 @@ pub trait Epilogue: EpilogueArgs {
     ///
     /// # Safety
     /// The contract. Every lane makes this call, and the warp alone has these results.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn resume<const M: usize, const N: usize>(
         &self,
         _accumulator: &mut Accumulator<M, N>,
@@ -84,7 +84,7 @@ pub trait Epilogue: EpilogueArgs {
     ///
     /// # Safety
     /// As for [`Self::resume`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn suspend<const M: usize, const N: usize>(
         &self,
         _accumulator: &mut Accumulator<M, N>,
@@ -94,7 +94,7 @@ pub trait Epilogue: EpilogueArgs {
     }
 
     /// In registers: the new value of a sum, given the source's element at the same place.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn combine<T: Stored>(sum: f32, _source: f32) -> f32 {
         sum
     }
@@ -103,7 +103,7 @@ pub trait Epilogue: EpilogueArgs {
     ///
     /// # Safety
     /// As for [`Accumulator::combine_rows`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn combine_rows<T: Stored<Real = f32>, const N: usize>(
         &self,
         accumulator: &mut Accumulator<1, N>,
@@ -115,7 +115,7 @@ pub trait Epilogue: EpilogueArgs {
 
     /// Calls `stage` once, with what turns a pair of sums into the words that store it. If `is_final`,
     /// no [`Self::apply`] follows.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn with_encoding<T: Stored>(&self, _is_final: bool, mut stage: impl FnMut(Encoding)) {
         stage(encode::<T>)
     }
@@ -124,7 +124,7 @@ pub trait Epilogue: EpilogueArgs {
     ///
     /// # Safety
     /// As for [`Accumulator::stage`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn stage<T: Stored, const M: usize, const N: usize>(
         &self,
         accumulator: &mut Accumulator<M, N>,
@@ -139,13 +139,13 @@ pub trait Epilogue: EpilogueArgs {
 pub type Encoding = fn([f32; 2]) -> [u32; 4];
 
 /// The words that store a pair of sums as `T`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn encode<T: Stored>(pair: [f32; 2]) -> [u32; 4] {
     Pack::encode(T::STORED_AS, pair).words()
 }
 
 /// A sum as [`Epilogue::apply`] would see it. The GPU rounds a pair faster than one number.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn rounded<T: Stored>(sum: f32) -> f32 {
     let [_, rounded]: [f32; 2] = Pack::encode(T::STORED_AS, [0.0, sum]).decode(T::STORED_AS);
     rounded
@@ -157,7 +157,7 @@ impl Epilogue for Blend {
     const MAY_HAVE_SOURCE: bool = true;
     const BLENDS: bool = true;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn weights(&self, batch_index: u32) -> [f32; 2] {
         // SAFETY: the contract, under which there is a factor for each matrix.
         let factor = self.factors.map_or(1.0, |factors| unsafe { factors.read(batch_index) });

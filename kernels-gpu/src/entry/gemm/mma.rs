@@ -63,7 +63,7 @@ pub unsafe fn gemm<T: Stored<Real = f32>, L: Layout, E: Epilogue>(args: &GemmArg
 }
 
 /// This block's job. It is worked out anew each time, because the main loop has no registers for it.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn job_of_block<E>(args: &GemmArgs<impl Layout, E>) -> Job {
     let mut job = Job::new(&args.schedule, MMA, afresh(thread::block_idx_x()));
     job.unfold(args, MMA);
@@ -78,7 +78,7 @@ fn job_of_block<E>(args: &GemmArgs<impl Layout, E>) -> Job {
 ///
 /// # Safety
 /// The contract. Every thread makes this call, and shared memory is free.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn main_loop<T: Stored, L: Layout>(
     args: &GemmArgs<impl Layout, impl Epilogue>,
     job: &Job,
@@ -106,7 +106,7 @@ unsafe fn main_loop<T: Stored, L: Layout>(
 ///
 /// # Safety
 /// As for [`main_loop`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn multiply_part<T: Stored, Fixed: Layout>(
     args: &GemmArgs<impl Layout, impl Epilogue>,
     accumulator: &mut Accumulator<M, N>,
@@ -129,7 +129,7 @@ unsafe fn multiply_part<T: Stored, Fixed: Layout>(
 ///
 /// # Safety
 /// As for [`main_loop`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn finish<T: Stored<Real = f32>, E: Epilogue>(
     args: &GemmArgs<impl Layout, E>,
     job: &Job,

@@ -14,7 +14,7 @@ impl<E: Epilogue> Output<E> {
     ///
     /// # Safety
     /// The contract, and this thread alone has the vector.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn finish<T: Stored>(
         &self,
         batch_index: u32,
@@ -35,7 +35,7 @@ impl<E: Epilogue> Output<E> {
     ///
     /// # Safety
     /// As for that, and `C` and the by-product are aligned.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn finish_aligned<T: Stored>(
         &self,
         batch_index: u32,
@@ -58,7 +58,7 @@ impl<E: Epilogue> Output<E> {
     ///
     /// # Safety
     /// The contract. The team alone has these rows, and a barrier has followed their staging.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn finish_rows<T: Stored>(
         &self,
         (tile, team): (&Tile<T>, Team),
@@ -76,26 +76,26 @@ impl<E: Epilogue> Output<E> {
 
 impl<L: Layout, E: Epilogue> GemmArgs<L, E> {
     /// The row that this job adds to its results. Only the first split-K slice adds one.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(crate) fn added_row(&self, job: &Job) -> Matrix {
         let row = self.output.epilogue.added_row().in_batch(job.batch_index);
         Matrix { columns: if job.slice == 0 { row.columns } else { 0 }, ..row }
     }
 
     /// Whether this job also sums `A` along `k`. Of the tiles that read the same `A`, the first does.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(crate) fn sums_a(&self, job: &Job) -> bool {
         L::MN_MAJOR[0] && self.output.sums_of_a.is_present() && job.corner[1] == 0
     }
 
     /// Where this job's `C` goes if the GEMM is split.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(crate) fn partial_c(&self, job: &Job) -> Matrix {
         self.partials.of(job.slice, job.batch_index)[0]
     }
 
     /// Where this job's sums of `A` go: unrounded if the GEMM is split, and otherwise rounded.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(crate) fn sums_of_a(&self, job: &Job) -> Matrix {
         match self.partials.is_present() {
             true => self.partials.of(job.slice, job.batch_index)[1],
@@ -105,7 +105,7 @@ impl<L: Layout, E: Epilogue> GemmArgs<L, E> {
 
     /// # Safety
     /// The contract. Every lane makes this call, in a job that [`Self::sums_a`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn store_sums_of_a<T: Stored>(&self, sums: &ColumnSums<T>, job: &Job) {
         // SAFETY: the caller's conditions; no other job has these columns of this slice.
         unsafe {

@@ -33,7 +33,7 @@ impl<const SIDE: usize> Side<SIDE> {
 
     /// Where the thread's first value is in the tile, and how far value `i` is from it. In both
     /// layouts, neighbouring threads read different banks.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn position(self, i: usize) -> [u32; 2] {
         let (half, element) = ((i / Self::LEN) as u32, (i % Self::LEN) as u32);
         if self.mn_major {
@@ -48,7 +48,7 @@ impl<const SIDE: usize> Side<SIDE> {
     ///
     /// # Safety
     /// The tile is filled, and nothing is writing it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn each<R: Real>(
         self,
         tile: &Tile<R>,

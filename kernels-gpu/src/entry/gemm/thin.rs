@@ -100,7 +100,7 @@ pub unsafe fn small_m<R: Real, E: Epilogue>(args: &GemmArgs<TN, E>) {
 ///
 /// # Safety
 /// Every thread of the block makes this call, and shared memory has a vector for each.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn regroup<R: Real>(values: Values<R>, source: u32) -> Values<R> {
     // SAFETY: the caller's conditions, and barriers lie on both sides of the writes.
     unsafe {
@@ -112,14 +112,14 @@ unsafe fn regroup<R: Real>(values: Values<R>, source: u32) -> Values<R> {
 }
 
 /// This block's job, and its matrices `A` and `B`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn start<R: Real, L: Layout, E>(args: &GemmArgs<L, E>) -> (Job, [Matrix; 2]) {
     let job = Job::new(&args.schedule, thin::<L>(Vector::<R>::LEN), thread::block_idx_x());
     let operands = [args.a.in_batch(job.batch_index), args.b.in_batch(job.batch_index)];
     (job, operands)
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn add_multiple<R: Real>(sums: &mut Values<R>, factor: R, values: Values<R>) {
     for i in 0..Vector::<R>::LEN as usize {
         sums[i] = factor.mul_add(values[i], sums[i]);
@@ -128,7 +128,7 @@ fn add_multiple<R: Real>(sums: &mut Values<R>, factor: R, values: Values<R>) {
 
 /// Calls `visit` with every `stride`-th value of the job's `k` from `rank` on, and with what `load`
 /// gave for it. It starts `IN_FLIGHT` rounds of loads before it waits for the first.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn each_k<R: Real, const VECTORS: usize, const IN_FLIGHT: usize>(
     job: &Job,
     [rank, stride]: [u32; 2],
@@ -154,7 +154,7 @@ fn each_k<R: Real, const VECTORS: usize, const IN_FLIGHT: usize>(
 ///
 /// # Safety
 /// The contract, and this thread alone has the vector.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn deliver<R: Real, L: Layout, E: Epilogue>(
     args: &GemmArgs<L, E>,
     job: &Job,

@@ -19,7 +19,7 @@ const PACKS: usize = norm_backward_limits(8).packs;
 /// A block stays for many rows, because the fewer blocks there are, the fewer partial sums are left to
 /// add up. It goes from the last row to the first, since the kernel that wrote `dy` left its end in
 /// the L2 cache.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn backward<
     S: Stored<Real = f32>,
     const N: usize,
@@ -89,7 +89,7 @@ impl<
 {
     /// # Safety
     /// The contract holds, and `place` is in this rule's row.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn terms(&self, place: &Place<N>, [x, dy]: Values<f32, N>) -> Terms<N> {
         // SAFETY: the contract gives the weight an element for each column.
         let gains = unsafe { gains::<S, N>(&self.args.gain, self.row, place) };
@@ -111,13 +111,13 @@ impl<
     type Extra = ();
     type Factors = RowState<N>;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn start(&self) -> RowState<N> {
         RowState { sums: [0.0; 2], kept: [[[0.0; N]; 2]; PACKS] }
     }
 
     /// There are no registers left for the sum's gradient, so it waits in the L2 cache.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load_extra(&self) {
         if self.args.dsum.is_present() && self.row.index.is_some() {
             let dsum = Operands::<1> { inputs: [self.args.dsum; 2], output: self.args.dx };
@@ -130,7 +130,7 @@ impl<
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn absorb(&self, state: &mut RowState<N>, place: &Place<N>, values: Values<f32, N>) {
         // SAFETY: the trait's conditions.
         let (terms @ [normalized, q], dy) = (unsafe { self.terms(place, values) }, values[1]);
@@ -145,7 +145,7 @@ impl<
         unsafe { self.columns.add(self.row, place, term) };
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn settle(&self, team: &mut Team, state: RowState<N>, (): ()) -> RowState<N> {
         let len = self.args.rows.geometry.len as f32;
         // SAFETY: the trait's conditions.
@@ -158,7 +158,7 @@ impl<
         RowState { sums, ..state }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn results(
         &self,
         state: &RowState<N>,

@@ -7,7 +7,7 @@ use crate::rules::Stored;
 
 /// Packs count from the start of each row. A kernel for `WHOLE` rows is launched only if they are
 /// aligned and have one round, and gives the same bits in fewer instructions and registers.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn packing<const WHOLE: bool>(aligned: bool) -> Packing {
     if WHOLE { Packing::Whole } else { Packing::FromRow { aligned } }
 }
@@ -16,7 +16,7 @@ pub fn packing<const WHOLE: bool>(aligned: bool) -> Packing {
 ///
 /// # Safety
 /// The contract holds for `gain`, and the row's packs start at multiples of `N` columns.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn gains<S: Stored<Real = f32>, const N: usize>(
     gain: &Gain,
     row: &Row,

@@ -14,7 +14,7 @@ use crate::rules::normalization::{Moments, Statistics};
 use crate::rules::special::fast_reciprocal;
 
 /// Normalizes `x`, or with two `INPUTS` the sum of `x` and the residual.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn forward<
     S: Stored<Real = f32>,
     const N: usize,
@@ -45,13 +45,13 @@ impl<S: Stored<Real = f32>, const CENTRED: bool, const INPUTS: usize>
     Forward<'_, S, CENTRED, INPUTS>
 {
     /// The sum is rounded before it is normalized, as it would be by two separate operations.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn sum<const N: usize>([x, residual]: Values<f32, N>) -> Pack<N> {
         Pack::encode(S::STORED_AS, from_fn(|i| x[i] + residual[i]))
     }
 
     /// What is normalized.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn input<const N: usize>(values: Values<f32, N>) -> [f32; N] {
         if INPUTS == 1 { values[0] } else { Self::sum(values).decode(S::STORED_AS) }
     }
@@ -64,15 +64,15 @@ impl<S: Stored<Real = f32>, const N: usize, const CENTRED: bool, const INPUTS: u
     type Extra = ();
     type Factors = Statistics;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn start(&self) -> Moments {
         Moments::default()
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load_extra(&self) {}
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn absorb(&self, moments: &mut Moments, place: &Place<N>, values: Values<f32, N>) {
         let (x, count) = (Self::input(values), place.elements.end);
         *moments =
@@ -83,7 +83,7 @@ impl<S: Stored<Real = f32>, const N: usize, const CENTRED: bool, const INPUTS: u
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn settle(&self, team: &mut Team, own: Moments, (): ()) -> Statistics {
         let count = self.args.rows.geometry.len as f32;
         // SAFETY: the contract, and the trait's conditions. One thread writes the row's statistics.
@@ -111,7 +111,7 @@ impl<S: Stored<Real = f32>, const N: usize, const CENTRED: bool, const INPUTS: u
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn results(
         &self,
         statistics: &Statistics,

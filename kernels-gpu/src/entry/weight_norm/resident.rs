@@ -30,7 +30,7 @@ const SLOTS: u32 = 4 * (PROJECTIONS + GROUP_THREADS);
 pub const SHARED_BYTES: u32 = SLOTS + (RESIDENT_PACKS - tile_packs(false) as u32) * SLOT_BYTES;
 
 /// Tiles that groups of blocks hold.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn resident_tiles<
     S: Stored<Real = f32>,
     const N: usize,
@@ -100,7 +100,7 @@ pub unsafe fn resident_tiles<
 }
 
 /// The thread's packs of its group's first tile. They all lie in the same columns.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn first_strip<const N: usize, const PACKS: usize>(
     geometry: &ResidentGeometry,
     group: u32,

@@ -16,7 +16,7 @@ use crate::rules::weight_norm::{Factors, Pass};
 use crate::rules::{Real, Stored};
 
 /// Slices that the row engine takes, in one round each.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn rows<S: Stored, const N: usize, const PACKS: usize, const BACKWARD: bool>(
     args: &RowArgs,
 ) {
@@ -40,7 +40,7 @@ pub unsafe fn rows<S: Stored, const N: usize, const PACKS: usize, const BACKWARD
 
 /// # Safety
 /// Every thread of the layer's block number `block` makes this call, and `packing` is true of it.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn run<S: Stored, const N: usize, const PACKS: usize, const BACKWARD: bool>(
     layer: &LayerTensors<S, N, BACKWARD>,
     geometry: &RowGeometry,
@@ -68,25 +68,25 @@ impl<R: Real, S: Stored<Real = R>, const N: usize, const BACKWARD: bool> RowRule
     type Extra = SliceInputs;
     type Factors = Factors<R>;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn start(&self) -> [R; 2] {
         [R::ZERO; 2]
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load_extra(&self) -> SliceInputs {
         // SAFETY: the layer has a slice for each row.
         self.row.index.map_or([Pack::ZERO; 2], |slice| unsafe { self.layer.slice_loader()(slice) })
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn absorb(&self, sums: &mut [R; 2], _: &Place<N>, [v, dw]: Values<R, N>) {
         for i in 0..N {
             sums[i % 2] = Pass::<BACKWARD>::absorb(sums[i % 2], v[i], dw[i]);
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn settle(&self, team: &mut Team, sums: [R; 2], inputs: SliceInputs) -> Factors<R> {
         // SAFETY: the trait's conditions, and one thread of the team writes the slice's result.
         unsafe {
@@ -96,14 +96,14 @@ impl<R: Real, S: Stored<Real = R>, const N: usize, const BACKWARD: bool> RowRule
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn results(&self, factors: &Factors<R>, _: &Place<N>, [v, dw]: Values<R, N>) -> [R; N] {
         from_fn(|i| Pass::<BACKWARD>::apply(*factors, v[i], dw[i]))
     }
 }
 
 /// A block reads many rows as one run, and sorts out in shared memory which element is whose.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn short_rows<S: Stored, const N: usize, const BACKWARD: bool>(args: &ShortRowArgs) {
     let (rank, threads) = (thread::thread_idx_x(), const { Divisor::new(TILE_THREADS) });
     // An element's place in the block's run, which starts on a pack.

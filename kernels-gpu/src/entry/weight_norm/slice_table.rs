@@ -43,7 +43,7 @@ impl<R: Real, const BACKWARD: bool> SliceTable<R, BACKWARD> {
     ///
     /// # Safety
     /// The contract holds, the layer has those slices, and no thread has used the factors yet.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn post_inputs<S: Stored<Real = R>, const N: usize>(
         layer: &LayerTensors<S, N, BACKWARD>,
         count: u32,
@@ -76,7 +76,7 @@ impl<R: Real, const BACKWARD: bool> SliceTable<R, BACKWARD> {
 
     /// # Safety
     /// No other thread uses `position` between the last barrier and the next.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn post_sum(position: u32, sum: R) {
         // SAFETY: the caller's conditions.
         unsafe { store_shared(sums_start(BACKWARD) + padded(position), sum) }
@@ -86,7 +86,7 @@ impl<R: Real, const BACKWARD: bool> SliceTable<R, BACKWARD> {
     ///
     /// # Safety
     /// Every thread makes this call, and the positions of those slices have been posted.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn total(segments: &Segments, count: u32, mut take: impl FnMut(u32, R)) {
         let (segments, team) = (*segments, segments.team.value);
         let (slot, rank) = segments.team.divide(thread::thread_idx_x());
@@ -119,7 +119,7 @@ impl<R: Real, const BACKWARD: bool> SliceTable<R, BACKWARD> {
     /// # Safety
     /// As for that. The inputs were posted by this thread or before a barrier, and no other thread
     /// uses the slice until the next.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn settle<S: Stored<Real = R>, const N: usize>(
         layer: &LayerTensors<S, N, BACKWARD>,
         slice: u32,
@@ -135,7 +135,7 @@ impl<R: Real, const BACKWARD: bool> SliceTable<R, BACKWARD> {
 
     /// # Safety
     /// They were set by this thread, or before the last barrier.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn factors(slice: u32) -> Factors<R> {
         // SAFETY: the caller's condition.
         unsafe {
@@ -149,7 +149,7 @@ impl<R: Real, const BACKWARD: bool> SliceTable<R, BACKWARD> {
     ///
     /// # Safety
     /// No other thread uses the slice between the last barrier and the next.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn set_factors(place: u32, factors: Factors<R>) {
         // SAFETY: the caller's condition.
         unsafe {

@@ -33,7 +33,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const BACKWARD: bool>
     ///
     /// # Safety
     /// The contract holds for `args`, whose work includes that layer.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn in_table<Work>(args: &'a WeightNormArgs<Work>, index: u32) -> Self {
         Self {
             source: Source::Table(&args.columns, index),
@@ -44,7 +44,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const BACKWARD: bool>
 
     /// # Safety
     /// The contract holds for `args`, whose work has these `tensors`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn in_argument<Work>(
         args: &'a WeightNormArgs<Work>,
         tensors: &'a WeightTensors<Operand>,
@@ -56,7 +56,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const BACKWARD: bool>
     ///
     /// # Safety
     /// The contract holds for `args`, whose work is `members`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn of_block<Work, G>(
         args: &'a WeightNormArgs<Work>,
         members: &Members<G>,
@@ -69,7 +69,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const BACKWARD: bool>
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn tensors(&self) -> WeightTensors<Operand> {
         let tensors = match self.source {
             Source::Argument(tensors) => *tensors,
@@ -81,7 +81,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const BACKWARD: bool>
     }
 
     /// Whether 16-byte accesses are possible.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn is_aligned(&self) -> bool {
         let WeightTensors { v, dw, out, .. } = self.tensors();
         Pack::<N>::are_aligned::<R, 3>([v, if BACKWARD { dw } else { v }, out])
@@ -92,7 +92,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const BACKWARD: bool>
     ///
     /// # Safety
     /// The layer has each slice that the function is given.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn slice_loader(&self) -> impl Fn(u64) -> SliceInputs {
         let WeightTensors { gain, norms, .. } = self.tensors();
         let norms = if BACKWARD { norms } else { Operand::ABSENT };
@@ -101,7 +101,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const BACKWARD: bool>
     }
 
     /// The gain and the saved norm.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn decode_slice([gain, norm]: SliceInputs) -> [R; 2] {
         [gain.decode(S::STORED_AS)[0], norm.decode(R::FORMAT)[0]]
     }
@@ -110,7 +110,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const BACKWARD: bool>
     ///
     /// # Safety
     /// The layer has that slice, and no other thread publishes it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn settle(&self, sum: R, [gain, norm]: [R; 2], publish: Option<u64>) -> Factors<R> {
         let (factors, result) =
             Pass::<BACKWARD>::settle(sum, gain, norm, R::from_f64(*self.epsilon));
@@ -132,13 +132,13 @@ impl<S: Stored, const N: usize, const BACKWARD: bool> StripTensors<S, N>
 {
     const INPUTS: usize = if BACKWARD { 2 } else { 1 };
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn inputs(&self) -> [Operand; 2] {
         let WeightTensors { v, dw, .. } = self.tensors();
         [v, dw]
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn output(&self) -> Operand {
         self.tensors().out
     }

@@ -49,7 +49,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
 {
     /// # Safety
     /// The contract holds for `args`, and `job` is this block's.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn in_table(args: &'a TileArgs, job: TileJob) -> Self {
         // SAFETY: the contract gives each job's layer a geometry and tensors.
         unsafe {
@@ -61,7 +61,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn new(
         layer: LayerTensors<'a, S, N, BACKWARD>,
         geometry: &'a TileGeometry,
@@ -75,13 +75,13 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
     }
 
     /// A slice's number among all the tiles' slices.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn among_tiles(&self, slice: u32) -> u64 {
         u64::from(self.job.tile) * u64::from(self.geometry.tile_slices) + u64::from(slice)
     }
 
     /// The layer's slice that it is a copy of.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn in_layer(&self, slice: u32) -> u64 {
         let (number, geometry) = (self.among_tiles(slice), self.geometry);
         if geometry.copies == 1 {
@@ -92,14 +92,14 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
     }
 
     /// The elements of each pack that lie in the part. The others belong to its neighbours.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn own_elements(&self) -> Range<u32> {
         let element_of = |column: i32| (column - self.first_column).clamp(0, N as i32) as u32;
         element_of(0)..element_of(self.job.columns.into())
     }
 
     /// The thread's packs among the rows from `top` on.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn strip(&self, top: u32) -> Strip<N, PACKS> {
         let &TileGeometry { pitch, height_log2, .. } = self.geometry;
         let row = top + self.row;
@@ -121,7 +121,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
     ///
     /// # Safety
     /// Every thread makes this call, before any other use of the table's sums.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn total(&self, sums: [R; N], take: impl FnMut(u32, R)) {
         let (width, first_column) = (self.geometry.width, self.first_column);
         // SAFETY: the caller's conditions. The table has the block's `height × width` values, and
@@ -143,7 +143,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
     ///
     /// # Safety
     /// Every thread makes this call, with what it read of its first strip.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn apply(&self, held: &Held<N, PACKS>, strip: &Strip<N, PACKS>) {
         let (segments, last_slice) = (self.geometry.segments, u32::from(self.job.slices) - 1);
         // SAFETY: the caller's conditions. Blocks' own elements do not overlap.
@@ -163,13 +163,13 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn totals(&self, args: &TileArgs) -> Ptr<R> {
         args.work.sums.at(self.geometry.first_sum as usize).cast()
     }
 
     /// Where the tile's summing block number `part` leaves its sums.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn partials(&self, args: &TileArgs, part: u32) -> Ptr<R> {
         let &TileGeometry { tiles, summing_blocks, tile_slices, .. } = self.geometry;
         let rows_before =
@@ -181,7 +181,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
     ///
     /// # Safety
     /// The block has passed its gate.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn read_total(&self, args: &TileArgs, slice: u64) -> R {
         let (first, step) = (self.totals(args).at(slice as usize), self.geometry.true_slices.value);
         // SAFETY: the gate opens once every copy's total is written.
@@ -193,7 +193,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn rendezvous(&self, args: &TileArgs) -> Rendezvous {
         let &TileGeometry { first_counter, summing_blocks, waiters, copies, tiles, .. } =
             self.geometry;
@@ -212,7 +212,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
     ///
     /// # Safety
     /// The contract holds, and every thread of a split tile's block makes this call.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn run_split(&self, args: &TileArgs) {
         // SAFETY: the caller's conditions, and a block's threads all have one role. A split tile
         // has a thread for each slice, which posted its inputs. Only the first part of a slice's
@@ -246,7 +246,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
     ///
     /// # Safety
     /// The contract holds, and every thread of a summing block makes this call.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn sum(&self, args: &TileArgs) {
         /// Many loads at once: other blocks are waiting for this sum, and the registers are free.
         const IN_FLIGHT: usize = 32;
@@ -291,7 +291,7 @@ impl<'a, R: Real, S: Stored<Real = R>, const N: usize, const PACKS: usize, const
 }
 
 /// Adds each element of a pack to a sum of its own, since each may belong to another slice.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn add_each<R: Real, const N: usize, const BACKWARD: bool>(
     sums: &mut [R; N],
     [v, dw]: Values<R, N>,
@@ -302,7 +302,7 @@ pub fn add_each<R: Real, const N: usize, const BACKWARD: bool>(
 }
 
 /// Tiles that fit in a block's registers.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn whole_tiles<S: Stored, const N: usize, const PACKS: usize, const BACKWARD: bool>(
     args: &TileArgs,
 ) {
@@ -332,7 +332,7 @@ pub unsafe fn whole_tiles<S: Stored, const N: usize, const PACKS: usize, const B
 }
 
 /// Tiles that some blocks sum and later blocks apply.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn split_tiles<S: Stored, const N: usize, const PACKS: usize, const BACKWARD: bool>(
     args: &TileArgs,
 ) {
@@ -351,7 +351,7 @@ pub unsafe fn split_tiles<S: Stored, const N: usize, const PACKS: usize, const B
 
 /// # Safety
 /// The contract holds for `args`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn block_job(args: &TileArgs) -> TileJob {
     /// How far ahead to prefetch. It is more blocks than run at once, so that a block finds its job
     /// in the cache when it starts.

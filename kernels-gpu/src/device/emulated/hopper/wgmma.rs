@@ -30,23 +30,24 @@ enum Left {
 /// The 16 values of `k` in one row of an operand.
 fn row_of(format: Format, operand: SharedOperand, mn_major: bool, row: u32) -> [f32; 16] {
     let offset = operand.tile + operand.skip;
-    scheduler::with_all_shared(|words| {
-        let pair_at = |byte: u32| matrix::decode(format, words[swizzled(byte) as usize / 4]);
-        if mn_major {
-            let top = offset + row / 64 * operand.panel_bytes + row % 64 * 2;
-            return from_fn(|k| pair_at(top + 128 * k as u32)[row as usize % 2]);
+    let pairs = scheduler::with_all_shared(|words| {
+        let word_at = |byte: u32| words[swizzled(byte) as usize / 4];
+        if !mn_major {
+            return from_fn(|pair| word_at(offset + 128 * row + 4 * pair as u32));
         }
-        let pairs: [_; 8] = from_fn(|pair| pair_at(offset + 128 * row + 4 * pair as u32));
-        from_fn(|k| pairs[k / 2][k % 2])
-    })
+        let top = offset + row / 64 * operand.panel_bytes + row % 64 * 2;
+        let element = |k: usize| word_at(top + 128 * k as u32) >> (16 * (row % 2)) & 0xffff;
+        from_fn(|pair| element(2 * pair) | element(2 * pair + 1) << 16)
+    });
+    matrix::decode(format, pairs)
 }
 
 /// The two rows of `A` that this lane shares with three others.
 fn gather(format: Format, fragments: [u32; 4]) -> [[f32; 16]; 2] {
     let first_lane = (scheduler::position().thread % WARP_SIZE / 4 * 4) as usize;
     scheduler::exchange(fragments, |lanes| {
-        let word = |row: usize, k: usize| lanes[first_lane + k % 8 / 2][k / 8 * 2 + row];
-        from_fn(|row| from_fn(|k| matrix::decode(format, word(row, k))[k % 2]))
+        let word = |row: usize, pair: usize| lanes[first_lane + pair % 4][pair / 4 * 2 + row];
+        from_fn(|row| matrix::decode(format, from_fn(|pair| word(row, pair))))
     })
 }
 

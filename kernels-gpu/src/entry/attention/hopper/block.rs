@@ -18,7 +18,7 @@ const CONSUMER_REGISTERS: u32 = 232;
 /// # Safety
 /// The contract, with the bounds of `tiling`. `args` is the kernel's argument, and every thread makes
 /// this call.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn run<T: Stored, const W: usize, const N: usize, Pass>(
     (args, shape): (&HopperAttentionArgs<Pass>, &AttentionShape),
     tiling: Tiling,

@@ -33,32 +33,32 @@ pub struct Consumer<T, const W: usize, const N: usize> {
 }
 
 impl<T: Stored, const W: usize, const N: usize> Consumer<T, W, N> {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(tiling: Tiling, warp: u32, maps: u64) -> Self {
         let [kept, walked] = tiling.rings();
         Self { tiling, warp, kept, walked, maps, element: PhantomData }
     }
 
     /// The first of this warp's rows in the kept tiles.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn top(&self) -> u32 {
         self.warp * WARP_ROWS
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn kept_tile(&self, which: u32) -> Tile<T> {
         self.tiling.kept_tile(self.kept, which)
     }
 
     /// Waits for the job's kept tiles.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn begin(&self) {
         // SAFETY: the type's conditions.
         unsafe { self.kept.wait_until_full() }
     }
 
     /// Says that nothing will read the kept tiles any more.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn end(&mut self) {
         tma::fence();
         // SAFETY: the type's conditions.
@@ -67,7 +67,7 @@ impl<T: Stored, const W: usize, const N: usize> Consumer<T, W, N> {
     }
 
     /// The stages of the next step's two tiles, which the caller releases.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn next_step(&mut self) -> [Ring; 2] {
         let first = self.walked;
         self.walked.advance();
@@ -81,7 +81,7 @@ impl<T: Stored, const W: usize, const N: usize> Consumer<T, W, N> {
     ///
     /// Those rows could stay in registers, which is up to 4% faster. But ptxas 13.0 may overwrite a
     /// `wgmma`'s left operand in a loop whose next round needs it again.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn start_dot_products(&self, which: u32, stage: Ring) -> Accumulator<1, N> {
         let (kept, walked) = (self.kept_tile(which), self.tiling.walked_tile::<T>(stage));
         let group_top = self.warp / GROUP_WARPS * GROUP_WARPS * WARP_ROWS;
@@ -107,7 +107,7 @@ impl<T: Stored, const W: usize, const N: usize> Consumer<T, W, N> {
     }
 
     /// Rounds weights to `T`, for [`Self::start_adding`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn round(&self, weights: &Accumulator<1, N>) -> Weights {
         let mut rounded = [[0; 4]; MAX_K_BLOCKS];
         for k_block in 0..N / 2 {
@@ -121,7 +121,7 @@ impl<T: Stored, const W: usize, const N: usize> Consumer<T, W, N> {
     }
 
     /// Starts adding the rows of a full stage's tile to each row of `sums`, under `weights`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn start_adding(
         &self,
         sums: &mut Accumulator<1, W>,
@@ -143,7 +143,7 @@ impl<T: Stored, const W: usize, const N: usize> Consumer<T, W, N> {
     }
 
     /// The offset of 2 KiB of shared memory that the warp alone has until its next [`Self::store`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn scratch(&self) -> u32 {
         // SAFETY: the type's conditions.
         unsafe {
@@ -154,7 +154,7 @@ impl<T: Stored, const W: usize, const N: usize> Consumer<T, W, N> {
     }
 
     /// Stores the warp's rows of each result that is wanted, from position `top` of a head on.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store<const COUNT: usize>(
         &self,
         results: [(&mut Accumulator<1, W>, bool); COUNT],
@@ -188,7 +188,7 @@ impl<T: Stored, const W: usize, const N: usize> Consumer<T, W, N> {
 ///
 /// # Safety
 /// The whole warpgroup makes this call.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn finish<const LATER: u32, const N: usize>(result: &mut Accumulator<1, N>) {
     // SAFETY: the caller's condition.
     unsafe { wgmma::finish::<LATER>(&mut result.fragments[0]) }
@@ -201,7 +201,7 @@ pub unsafe fn finish<const LATER: u32, const N: usize>(result: &mut Accumulator<
 ///
 /// # Safety
 /// As for [`finish`] and [`Ring::wait_until_full`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn finish_after<const N: usize, const MADE: usize>(
     result: &mut Accumulator<1, N>,
     made: &mut Accumulator<1, MADE>,
@@ -216,7 +216,7 @@ pub unsafe fn finish_after<const N: usize, const MADE: usize>(
 }
 
 /// The operand that starts at the constant place `at` of a tile, counted from its row `top`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn operand<T: Stored>(tile: &Tile<T>, top: u32, at: [u32; 2]) -> SharedOperand {
     SharedOperand {
         tile: tile.start() + top * STEP_BYTES,

@@ -13,7 +13,7 @@ use crate::entry::attention::terms::store_logs;
 use crate::rules::Stored;
 use crate::rules::attention::exponent_scale;
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn forward<T: Stored, const W: usize, const N: usize>(
     args: &HopperAttentionArgs<AttentionArgs>,
 ) {
@@ -33,7 +33,7 @@ pub unsafe fn forward<T: Stored, const W: usize, const N: usize>(
 ///
 /// # Safety
 /// As for [`Consumer`]'s methods.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn attend<T: Stored, const W: usize, const N: usize>(
     args: &HopperAttentionArgs<AttentionArgs>,
     consumer: &mut Consumer<T, W, N>,

@@ -26,7 +26,7 @@ pub struct Job {
 ///
 /// # Safety
 /// The contract, and every lane of the warp makes this call.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn each_job(order: TileOrder, shape: &AttentionShape, mut work: impl FnMut(Job)) {
     let (blocks, mut index) = (thread::grid_dim_x(), thread::block_idx_x());
     let mut stride = 2 * (blocks - index) - 1;
@@ -61,7 +61,7 @@ pub struct Window {
 
 impl Window {
     /// For step number `index` of `len` positions each, where `valid` positions count.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(index: u32, len: u32, valid: u32) -> Self {
         let repeated = ((index + 1) * len).saturating_sub(valid);
         Self { first: (index * len) as i32 - repeated as i32, repeated }

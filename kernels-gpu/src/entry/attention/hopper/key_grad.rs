@@ -15,7 +15,7 @@ use crate::entry::attention::scores::{mask_queries, scale_valid_rows};
 use crate::rules::Stored;
 use crate::rules::attention::{QueryTerms, exponent_scale};
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn key_grad<T: Stored, const W: usize, const N: usize>(
     args: &HopperAttentionArgs<AttentionGradArgs>,
 ) {
@@ -44,18 +44,18 @@ struct Step<const N: usize> {
 }
 
 impl<const N: usize> Step<N> {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn first(job: Job, group: u32) -> Self {
         let tiles = job.mask.query_tiles(job.place * HOPPER_JOB_ROWS, 8 * N as u32);
         Self { job, group, tiles: [tiles.start, tiles.end], member: 0 }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn exists(self) -> bool {
         self.tiles[1] > self.tiles[0]
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn next(self) -> Self {
         match self.member + 1 {
             member if member < self.group => Self { member, ..self },
@@ -64,19 +64,19 @@ impl<const N: usize> Step<N> {
     }
 
     /// The sequence and the query head.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn head(self) -> [u32; 2] {
         [self.job.head[0], self.job.head[1] * self.group + self.member]
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn window(self) -> Window {
         Window::new(self.tiles[1] - 1, 8 * N as u32, self.job.mask.queries)
     }
 
     /// # Safety
     /// As for [`StepTerms::load`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn terms(self, args: &AttentionGradArgs) -> StepTerms<N> {
         // SAFETY: the caller's conditions.
         unsafe { StepTerms::load(args, self.exists().then(|| (self.head(), self.window()))) }
@@ -87,7 +87,7 @@ impl<const N: usize> Step<N> {
 ///
 /// # Safety
 /// As for [`Producer`]'s methods.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn load<T: Stored, const N: usize>(producer: &mut Producer<T>, job: Job, group: u32) {
     let mut step = Step::<N>::first(job, group);
     // SAFETY: the caller's conditions.
@@ -106,7 +106,7 @@ unsafe fn load<T: Stored, const N: usize>(producer: &mut Producer<T>, job: Job, 
 ///
 /// # Safety
 /// As for [`Consumer`]'s methods.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn differentiate<T: Stored, const W: usize, const N: usize>(
     args: &AttentionGradArgs,
     consumer: &mut Consumer<T, W, N>,

@@ -21,14 +21,14 @@ pub struct Producer<T> {
 }
 
 impl<T: Stored> Producer<T> {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(tiling: Tiling, maps: [u64; 2]) -> Self {
         let [kept, walked] = tiling.rings();
         Self { tiling, kept, walked, maps, element: PhantomData }
     }
 
     /// One thread makes this call.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn prefetch_maps(&self) {
         for (first, count) in [(self.maps[0], self.tiling.kept), (self.maps[1], 2)] {
             // SAFETY: the type's conditions, and the kernel uses these maps.
@@ -37,7 +37,7 @@ impl<T: Stored> Producer<T> {
     }
 
     /// Loads a job's kept tiles, from position `top` of a head on.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn keep(&mut self, head: [u32; 2], top: u32) {
         // SAFETY: the type's conditions, and the tiles make up the stage.
         unsafe {
@@ -57,7 +57,7 @@ impl<T: Stored> Producer<T> {
     }
 
     /// Loads the next tile of walked tensor `which`, from position `top` of a head on.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn walk(&mut self, which: u32, head: [u32; 2], top: i32) {
         let tile = self.tiling.walked_tile::<T>(self.walked);
         let map = TensorMap::nth(self.maps[1], which);
@@ -69,7 +69,7 @@ impl<T: Stored> Producer<T> {
 
 /// # Safety
 /// As for [`tma::load`], for each box of the tile.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn load<T: Stored>(
     tile: Tile<T>,
     map: u64,

@@ -22,7 +22,7 @@ impl<const N: usize> Queries<N> {
     const STEP: u32 = 8 * N as u32;
 
     /// The last tile sees the most keys.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(job: Job, order: TileOrder) -> Self {
         let top = (order.tiles - 1 - job.place) * HOPPER_JOB_ROWS;
         let steps = job.mask.keys_seen_by_any(top..top + HOPPER_JOB_ROWS).div_ceil(Self::STEP);
@@ -33,7 +33,7 @@ impl<const N: usize> Queries<N> {
     ///
     /// # Safety
     /// As for [`Producer`]'s methods.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load<T: Stored>(self, producer: &mut Producer<T>) {
         let Job { head, key_head, mask, .. } = self.job;
         // SAFETY: the caller's conditions.
@@ -48,7 +48,7 @@ impl<const N: usize> Queries<N> {
     }
 
     /// Masks the scores of a warp whose first query is `top`, if this step is at an edge of the mask.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn mask(self, scores: &mut Accumulator<1, N>, top: u32, step: u32) {
         let mask = self.job.mask;
         if (step + 1) * Self::STEP <= mask.keys_seen_by_all(top..top + WARP_ROWS) {

@@ -12,7 +12,7 @@ use crate::entry::attention::terms::make_terms;
 use crate::rules::Stored;
 use crate::rules::attention::exponent_scale;
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn query_grad<T: Stored<Real = f32>, const W: usize, const N: usize>(
     args: &HopperAttentionArgs<AttentionGradArgs>,
 ) {
@@ -38,7 +38,7 @@ pub unsafe fn query_grad<T: Stored<Real = f32>, const W: usize, const N: usize>(
 ///
 /// # Safety
 /// As for [`Consumer`]'s methods.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn differentiate<T: Stored<Real = f32>, const W: usize, const N: usize>(
     args: &AttentionGradArgs,
     consumer: &mut Consumer<T, W, N>,

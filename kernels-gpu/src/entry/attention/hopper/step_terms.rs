@@ -17,7 +17,7 @@ impl<const N: usize> StepTerms<N> {
     ///
     /// # Safety
     /// The contract, and the window is one of that head's sequence.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load(args: &AttentionGradArgs, step: Option<([u32; 2], Window)>) -> Self {
         let mut terms = [[QueryTerms::UNSEEING.offset, QueryTerms::UNSEEING.projection]; N];
         if let Some((head, Window { first, repeated })) = step {
@@ -39,7 +39,7 @@ impl<const N: usize> StepTerms<N> {
     ///
     /// # Safety
     /// Every lane makes this call, and the warp alone has `64·N` bytes there.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store(self, offset: u32) {
         // SAFETY: the caller's conditions. The barriers part these writes from the warp's reads.
         unsafe {
@@ -55,7 +55,7 @@ impl<const N: usize> StepTerms<N> {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn own_query(round: usize) -> u32 {
     round as u32 * WARP_SIZE + warp::lane_id()
 }
@@ -63,7 +63,7 @@ fn own_query(round: usize) -> u32 {
 /// Where one term of a step's `query` lies among the step's terms. All offsets come before all
 /// projections, and those of a lane's four columns in each 16 are neighbours. Both are subtracted, so
 /// they are stored negated, which saves an instruction for each score.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn term_offset<const N: usize>(term: usize, query: u32) -> u32 {
     let word = query / 16 * 16 + query % 8 / 2 * 4 + query % 16 / 8 * 2 + query % 2;
     4 * ((8 * N * term) as u32 + word)
@@ -73,7 +73,7 @@ fn term_offset<const N: usize>(term: usize, query: u32) -> u32 {
 ///
 /// # Safety
 /// Shared memory has a step's terms from `offset` on.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn with_term<const N: usize>(
     offset: u32,
     term: usize,

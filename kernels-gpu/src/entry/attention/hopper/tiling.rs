@@ -61,46 +61,46 @@ impl Tiling {
         Bounds { target: Target::Hopper, ..Bounds::new(threads, 1, bytes) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     const fn bytes(self, rows: u32) -> u32 {
         2 * rows * self.width
     }
 
     /// The tile in which a consumer warp stages its rows of result `which`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn result<T: Stored>(self, warp: u32, which: u32) -> Tile<T> {
         Tile::new(self.bytes(which * HOPPER_JOB_ROWS + warp * WARP_ROWS), [WARP_ROWS, self.width])
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     const fn kept_offset(self, stage: u32, which: u32) -> u32 {
         self.bytes((self.results + stage * self.kept + which) * HOPPER_JOB_ROWS)
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn kept_tile<T: Stored>(self, ring: Ring, which: u32) -> Tile<T> {
         Tile::new(self.kept_offset(ring.stage, which), [HOPPER_JOB_ROWS, self.width])
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     const fn walked_offset(self, stage: u32) -> u32 {
         self.kept_offset(self.kept_stages, 0) + stage * self.bytes(self.step)
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn walked_tile<T: Stored>(self, ring: Ring) -> Tile<T> {
         Tile::new(self.walked_offset(ring.stage), [self.step, self.width])
     }
 
     /// The offset of the mbarriers of ring `which`. Neither has more than the walked tiles'.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     const fn mbarriers(self, which: u32) -> u32 {
         self.walked_offset(self.walked_stages)
             + which * 8 * (2 * self.walked_stages + CONSUMER_WARPS)
     }
 
     /// The rings of the kept tiles and of the walked ones.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn rings(self) -> [Ring; 2] {
         let ring = |which, count, bytes| {
             let other_bytes = self.mbarriers(which) - count * bytes;

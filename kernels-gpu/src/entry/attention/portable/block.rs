@@ -88,43 +88,43 @@ impl<T: Stored, const W: usize, const M: usize, const N: usize, const KEPT: u32>
     pub const NEW: Self = Self(PhantomData);
 
     /// The block's rows, a warp's, and a step's.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn extents(&self) -> [u32; 3] {
         [Self::ROWS, Self::WARP_ROWS, Self::STEP]
     }
 
     /// The first of this warp's rows in the kept tiles.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn warp_top(&self) -> u32 {
         thread::thread_idx_x() / WARP_SIZE * Self::WARP_ROWS
     }
 
     /// The tile of `rows` that starts `after` so many rows of shared memory.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn tile(after: u32, rows: u32) -> Tile<T> {
         Tile::new(after * row_bytes(Self::WIDTH), [rows, Self::WIDTH])
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn kept(&self, which: u32) -> Tile<T> {
         Self::tile(which * Self::ROWS, Self::ROWS)
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn stage(&self, stage: u32) -> [Tile<T>; 2] {
         let first = KEPT * Self::ROWS + 2 * stage * Self::STEP;
         [Self::tile(first, Self::STEP), Self::tile(first + Self::STEP, Self::STEP)]
     }
 
     /// Room for another tile like the kept ones, in stage 1, until the first step begins.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn spare(&self) -> Tile<T> {
         const { assert!(Self::ROWS <= 2 * Self::STEP) };
         Tile::new(self.stage(1)[0].start(), [Self::ROWS, Self::WIDTH])
     }
 
     /// The offset of the terms of a stage's queries.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn terms(&self, stage: u32) -> u32 {
         self.stage(STAGES)[0].start() + stage * Self::STEP * TERM_BYTES
     }
@@ -133,7 +133,7 @@ impl<T: Stored, const W: usize, const M: usize, const N: usize, const KEPT: u32>
     ///
     /// `load` gets each step in turn, and its stage. `begin` runs once the first step has arrived, along
     /// with all that was started before this call. `compute` gets what that returned, a step and its stage.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn each_step<Begun>(
         &self,
         steps: u32,
@@ -164,7 +164,7 @@ impl<T: Stored, const W: usize, const M: usize, const N: usize, const KEPT: u32>
     }
 
     /// This warp's rows of a kept tile, which is filled.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn own_rows(&self, which: u32, are_held: bool) -> OwnRows<M> {
         let mut rows = OwnRows { which, are_held, held: [[[0; 4]; M]; MAX_K_BLOCKS] };
         for k_block in 0..if are_held { W / 2 } else { 0 } {
@@ -174,14 +174,14 @@ impl<T: Stored, const W: usize, const M: usize, const N: usize, const KEPT: u32>
         rows
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load_own(&self, which: u32, k_block: usize) -> [[u32; 4]; M] {
         // SAFETY: the type's conditions.
         unsafe { load_operand::<T, NT, M>(&self.kept(which), self.warp_top(), k_block as u32) }
     }
 
     /// The dot product of each of the warp's rows with each row of a stage's tile.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn dot_products(&self, own: &OwnRows<M>, others: &Tile<T>) -> Accumulator<M, N> {
         let mut products = Accumulator::zero([0, 0]);
         for k_block in 0..W / 2 {
@@ -198,13 +198,13 @@ impl<T: Stored, const W: usize, const M: usize, const N: usize, const KEPT: u32>
     }
 
     /// A row of zeros for each of the warp's rows.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn zeros(&self) -> Accumulator<M, W> {
         Accumulator::zero([self.warp_top(), 0])
     }
 
     /// Adds the rows of a stage's tile to each row of `sums`, under `weights` that it rounds to `T`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_weighted(
         &self,
         sums: &mut Accumulator<M, W>,
@@ -220,7 +220,7 @@ impl<T: Stored, const W: usize, const M: usize, const N: usize, const KEPT: u32>
 
     /// Writes the warp's `sums` to a target, if that is present, in which the block's rows start at
     /// `top`. They pass through the warp's rows of a kept tile, which no other warp reads.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn write(
         &self,
         mut sums: Accumulator<M, W>,

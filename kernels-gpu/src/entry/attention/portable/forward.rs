@@ -27,11 +27,11 @@ pub unsafe fn forward<
         queries.valid_in(&args.q).load_into(&block.kept(0), queries.top);
         block.each_step(
             queries.steps(),
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             |step, stage| queries.load(step, stage),
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             || block.own_rows(0, HOLDS),
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             |q, step, stage| {
                 if queries.see_any_of(step) {
                     let [k, v] = block.stage(stage);

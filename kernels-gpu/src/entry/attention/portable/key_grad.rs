@@ -23,7 +23,7 @@ struct Step {
 
 impl Step {
     /// Returns this step, and moves on to the next.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn take(&mut self, group: u32) -> Self {
         let next = match self.member + 1 {
             member if member < group => Self { member, ..*self },
@@ -60,7 +60,7 @@ pub unsafe fn key_grad<
         Head { tensor: &forward.v, head, len: mask.keys }.load_into(&block.kept(1), top);
         block.each_step(
             (tiles.end - tiles.start) * shape.group,
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             |_, stage| {
                 let (Step { tile, member }, [q, dy]) =
                     (loaded.take(shape.group), block.stage(stage));
@@ -74,9 +74,9 @@ pub unsafe fn key_grad<
                     copy::start(block.terms(stage) + byte, address, VECTOR_BYTES);
                 }
             },
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             || (block.own_rows(0, HOLDS), block.own_rows(1, HOLDS)),
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             |(k, v), _, stage| {
                 let first_query = computed.take(shape.group).tile * step_len;
                 if mask.first_query(first_key) < mask.queries.min(first_query + step_len) {
@@ -107,7 +107,7 @@ pub unsafe fn key_grad<
 ///
 /// # Safety
 /// Shared memory has the terms of their queries from `offset` on.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn differentiate<const M: usize, const N: usize>(
     [scores, grads]: [&mut Accumulator<M, N>; 2],
     offset: u32,

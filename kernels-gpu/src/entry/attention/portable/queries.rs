@@ -34,7 +34,7 @@ impl<'a, T: Stored, const W: usize, const M: usize, const N: usize, const KEPT: 
     const STEP: u32 = Block::<T, W, M, N, KEPT>::STEP;
 
     /// The last tile sees the most keys, and so goes first.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn of_block(
         block: &'a Block<T, W, M, N, KEPT>,
         args: &'a AttentionArgs,
@@ -55,24 +55,24 @@ impl<'a, T: Stored, const W: usize, const M: usize, const N: usize, const KEPT: 
     }
 
     /// The valid queries of this head, in a tensor that has a row for each.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn valid_in(&self, tensor: &'a Heads) -> Head<'a> {
         Head { tensor, head: self.head, len: self.mask.queries }
     }
 
     /// Likewise, with the padding.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn all_in(&self, tensor: &'a Heads) -> Head<'a> {
         Head { tensor, head: self.head, len: self.args.shape.queries }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn steps(&self) -> u32 {
         self.mask.keys_seen_by_any(self.top..self.top + Self::ROWS).div_ceil(Self::STEP)
     }
 
     /// Starts loading a step's keys and values.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load(&self, step: u32, stage: u32) {
         let [keys, values] = self.block.stage(stage);
         let valid_in = |tensor| Head { tensor, head: self.key_head, len: self.mask.keys };
@@ -84,20 +84,20 @@ impl<'a, T: Stored, const W: usize, const M: usize, const N: usize, const KEPT: 
     }
 
     /// Whether any of the warp's queries sees a key of this step.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn see_any_of(&self, step: u32) -> bool {
         step * Self::STEP < self.mask.keys_seen_by_any(self.of_warp())
     }
 
     /// Masks the warp's scores, if this step is at an edge of the mask.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn mask(&self, scores: &mut Accumulator<M, N>, step: u32) {
         if (step + 1) * Self::STEP > self.mask.keys_seen_by_all(self.of_warp()) {
             mask_keys(scores, self.mask, [self.warp_top, step * Self::STEP]);
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn of_warp(&self) -> Range<u32> {
         let top = afresh(self.warp_top);
         top..top + Self::WARP_ROWS

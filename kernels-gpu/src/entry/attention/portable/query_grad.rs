@@ -30,9 +30,9 @@ pub unsafe fn query_grad<
         queries.valid_in(&forward.y).load_into(&block.spare(), queries.top);
         block.each_step(
             if args.dq.is_present() { queries.steps() } else { 0 },
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             |step, stage| queries.load(step, stage),
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             || {
                 let (tiles, tops) =
                     ([block.spare(), block.kept(1)], [block.warp_top(), queries.warp_top]);
@@ -40,7 +40,7 @@ pub unsafe fn query_grad<
                 thread::sync_threads();
                 (block.own_rows(0, HOLDS), block.own_rows(1, HOLDS), terms)
             },
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             |(q, dy, terms), step, stage| {
                 if queries.see_any_of(step) {
                     let [k, v] = block.stage(stage);

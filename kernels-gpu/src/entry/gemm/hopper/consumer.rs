@@ -34,13 +34,13 @@ pub struct Consumer<'a, T, L, E, const N: usize> {
 }
 
 impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer<'a, T, L, E, N> {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(args: &'a HopperArgs<L, E>, shape: TileShape, warp: u32, ring: Ring) -> Self {
         Self { args, shape, warp, ring, results: Results::new(args, shape, warp, ring) }
     }
 
     /// Runs all of the block's jobs.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn consume(mut self) {
         // SAFETY: the type's conditions.
         each_job(self.args, self.shape, |job, next| unsafe { self.run(job, next) });
@@ -48,7 +48,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer
     }
 
     /// Returns job number `next`, if there is one.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn run(&mut self, job: &Job, next: u32) -> Job {
         let (gemm, shape) = (&self.args.gemm, self.shape);
         let epilogue = &gemm.output.epilogue;
@@ -119,7 +119,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer
     ///
     /// One step is always in flight, so each stage is released one step late. The caller must wait
     /// for the last step, and release the stage that this returns.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn main_loop(
         &mut self,
         job: &Job,

@@ -10,7 +10,7 @@ use crate::shapes::TileShape;
 ///
 /// `work` is also given the next job's number, and must return that job if there is one. That takes
 /// a chain of divisions, for which a consumer has time only in the middle of its work.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn each_job<L: Layout, E>(
     args: &HopperArgs<L, E>,
     shape: TileShape,
@@ -37,7 +37,7 @@ pub fn each_job<L: Layout, E>(
 }
 
 /// Whether there is a job of this number.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn is_job(schedule: &Schedule, shape: TileShape, index: u32) -> bool {
     // Otherwise the compiler makes a second copy of the main loop, for a block's last job.
     afresh(index) < schedule.jobs() * shape.cluster

@@ -27,7 +27,7 @@ const PRODUCER_REGISTERS: u32 = 40;
 const CONSUMER_REGISTERS: u32 = 232;
 
 /// `N` is [`TileShape::fragments_across`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn gemm<T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize>(
     args: &HopperArgs<L, E>,
     shape: TileShape,

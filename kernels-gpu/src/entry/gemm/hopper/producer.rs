@@ -14,7 +14,7 @@ use crate::shapes::{STEP_BYTES, TileShape};
 
 /// # Safety
 /// The contract, and the conditions of [`Ring`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn produce<T: Stored, L: Layout, E>(
     args: &HopperArgs<L, E>,
     shape: TileShape,
@@ -42,7 +42,7 @@ pub unsafe fn produce<T: Stored, L: Layout, E>(
 ///
 /// # Safety
 /// The contract, and nothing is using `tile` in any block of the cluster.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn load_operand<T: Stored, L: Layout, E>(
     args: &HopperArgs<L, E>,
     shape: TileShape,

@@ -46,7 +46,7 @@ pub struct Results<'a, T, L, E> {
 }
 
 impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(args: &'a HopperArgs<L, E>, shape: TileShape, warp: u32, ring: Ring) -> Self {
         Self {
             args,
@@ -59,7 +59,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn loads_source(&self) -> bool {
         const { assert!(!(E::MAY_HAVE_SOURCE && E::MAY_BE_SLOW), "both would need the tile") };
         let source = self.args.gemm.output.epilogue.source();
@@ -67,7 +67,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
     }
 
     /// Calls `copy` with the offset of each of the tile's panels, and its position in a tensor map.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn each_panel(&self, (batch_index, corner): (u32, [u32; 2]), copy: impl Fn(u32, [u32; 3])) {
         for panel in 0..self.tile.columns / Tile::<T>::STEP {
             let at = [0, panel * Tile::<T>::STEP];
@@ -77,7 +77,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
     }
 
     /// Call it once before each [`Self::stage`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn start_loading_source(&self, batch_index: u32, corner: [u32; 2]) {
         if !self.loads_source() {
             return;
@@ -99,7 +99,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
 
     /// Puts a job's results in the tile, after as much of the epilogue as works in registers, and sends
     /// them unless they can leave during the next job.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn stage<const N: usize>(
         &mut self,
         mut accumulator: Accumulator<1, N>,
@@ -149,21 +149,21 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
     }
 
     /// Rounds store whole vectors, so they need aligned matrices.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn can_leave_late(&self) -> bool {
         let output = &self.args.gemm.output;
         self.may_leave_late && output.c.is_aligned() && output.epilogue.by_product().is_aligned()
     }
 
     /// Whether the staged results are final, and TMA cannot store them only because `C` is unaligned.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn leaves_in_words(&self) -> bool {
         let Output { c, epilogue, .. } = &self.args.gemm.output;
         let needs_source = E::BLENDS || epilogue.source().is_present();
         !needs_source && epilogue.works_in_registers() && !c.is_aligned()
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn send_now(&self, place @ (batch_index, corner): (u32, [u32; 2])) {
         // SAFETY: the type's conditions, and a warp barrier follows the staging.
         unsafe {
@@ -186,7 +186,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn send_by_tma(&self, place: (u32, [u32; 2])) {
         tma::fence();
         // SAFETY: the type's conditions, and a warp barrier follows the fence.
@@ -200,7 +200,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn postpone(&mut self, (batch_index, [top, left]): (u32, [u32; 2])) {
         let columns = self.args.gemm.output.c.columns.saturating_sub(left).min(self.tile.columns);
         self.rounds = columns.div_ceil(Tile::<T>::STEP) * PANEL_ROUNDS;
@@ -210,7 +210,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
     }
 
     /// Call it in each of a job's `steps`, by the end of which the last job's results have left.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn send_share(&mut self, steps: u32) {
         if !self.may_leave_late || self.rounds == 0 {
             return;

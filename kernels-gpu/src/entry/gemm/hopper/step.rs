@@ -15,7 +15,7 @@ use crate::shapes::{STEP_BYTES, TileShape};
 ///
 /// # Safety
 /// As for [`wgmma::multiply`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn start_step<T: Stored, L: Layout, const N: usize>(
     (shape, warp): (TileShape, u32),
     [a, b]: [&Tile<T>; 2],
@@ -56,7 +56,7 @@ pub unsafe fn start_step<T: Stored, L: Layout, const N: usize>(
 ///
 /// # Safety
 /// As for [`start_step`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn start_tf32_step<T: Stored, L: Layout, const N: usize>(
     warp: u32,
     [a, b]: [&Tile<T>; 2],
@@ -86,7 +86,7 @@ unsafe fn start_tf32_step<T: Stored, L: Layout, const N: usize>(
 }
 
 /// A k-block is 16 rows of an MN-major operand, or 32 bytes of a K-major one's rows.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn operand(tile: u32, mn_major: bool, k_block: u32) -> SharedOperand {
     let stride = if mn_major { 16 * STEP_BYTES } else { 32 };
     SharedOperand { tile, skip: k_block * stride, panel_bytes: PANEL_BYTES }

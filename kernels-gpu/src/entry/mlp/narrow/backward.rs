@@ -98,7 +98,7 @@ struct Block<'a, T, C, const N: usize> {
 
 impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
     /// Starts filling the parameters. `args` is the kernel's argument.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn new(args: &'a NarrowBackwardArgs, layers: usize) -> Self {
         let (width, tiles) = (Tiles::<T, N>::WIDTH, Tiles::FIRST_TURN);
         let parameters = Parameters::new(Tiles::<T, N>::end(layers), width, layers);
@@ -117,7 +117,7 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
     }
 
     /// Starts loading this turn's `dy`, with its `y` if that came from ReLU, and the next turn's `x`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load(&self, top: u32, stride: u32) {
         let Self { args, tiles, .. } = self;
         // SAFETY: the type's conditions.
@@ -135,7 +135,7 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
 
     /// Computes a layer's input, from that of the layer below. Rows past the batch become
     /// zeros, since the biases alone could make them infinite, and `dW` would then be NaN.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn compute_input(&self, layer: usize, top: u32) {
         let (below, weight) = (layer as u32 - 1, &self.args.layers[layer - 1].weight);
         // SAFETY: the type's conditions.
@@ -153,7 +153,7 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
     }
 
     /// Turns the warp's own rows of `dy` into the last layer's `dZ`. They need only have arrived.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn compute_last_dz(&self, top: u32) {
         let Self { args, tiles, .. } = self;
         let [dy, y] = [tiles.gradient(args.depth), tiles.gradient(args.depth + 1)];
@@ -177,7 +177,7 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
 
     /// Adds this tile's share of a layer's `dW` and `db`, and publishes the gradient of its input. The
     /// tensor cores work on the first while the second is staged.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn go_down(&self, layer: usize, gradients: &mut Gradients<N>) {
         let (index, NarrowBackwardLayer { weight, below, .. }) =
             (layer as u32, &self.args.layers[layer]);
@@ -208,7 +208,7 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
     }
 
     /// Starts the warp's share of `rows` times a layer's weight, as in [`Cores::start_by_weight`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn start<L: Layout>(&self, rows: &Tile<T>, layer: u32, k_len: u32) -> Sums {
         let (weight, mut sums) = (self.parameters.weight(layer), Sums::zero(self.corner));
         // SAFETY: the type's conditions.
@@ -218,7 +218,7 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
 }
 
 /// Writes zeros to the sums past a tile's first `rows` and `columns`. The sums start in column `left`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn keep_inside(sums: &mut Sums, left: u32, [rows, columns]: [u32; 2]) {
     let [left, columns] = [left, columns].map(afresh);
     if columns >= left + SIDE && rows >= SIDE {
@@ -236,7 +236,7 @@ fn keep_inside(sums: &mut Sums, left: u32, [rows, columns]: [u32; 2]) {
 }
 
 /// The sums as the fragments of four k-blocks, where `round` turns a pair of them into a word.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn rounded(sums: &Sums, round: impl Fn([f32; 2]) -> u32) -> [[u32; 4]; 4] {
     let mut fragments = [[0; 4]; 4];
     for word in 0..16 {
@@ -247,7 +247,7 @@ fn rounded(sums: &Sums, round: impl Fn([f32; 2]) -> u32) -> [[u32; 4]; 4] {
 }
 
 /// ReLU's `dz` for pairs of a half type. Its output `y` is never negative.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn through_relu(dy: [u32; 4], y: [u32; 4]) -> [u32; 4] {
     from_fn(|i| matrix::gated(dy[i], y[i]))
 }

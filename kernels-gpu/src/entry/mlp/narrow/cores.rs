@@ -13,25 +13,25 @@ use crate::shapes::narrow::SIDE;
 
 /// The lane's index, hidden from the optimiser so that addresses derived from it are computed again
 /// where they are used. Kept in registers, they would spill.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn lane() -> u32 {
     afresh(thread::thread_idx_x()) % WARP_SIZE
 }
 
 /// Rounds a pair to a half type.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn pack<T: Stored>(pair: [f32; 2]) -> u32 {
     Pack::encode(T::STORED_AS, pair).words()[0]
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn wait_for_copies() {
     copy::commit();
     copy::wait::<0>();
 }
 
 /// What this lane gives `ldmatrix` or `stmatrix` for each k-block of 16 × 64 elements from `corner` on.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn fragment_offsets<T: Stored>(tile: &Tile<T>, corner: [u32; 2]) -> [u32; 4] {
     let lane = lane();
     let first = moved(corner, [lane % 16, lane / 16 * 8]);
@@ -43,11 +43,11 @@ pub fn fragment_offsets<T: Stored>(tile: &Tile<T>, corner: [u32; 2]) -> [u32; 4]
 /// each warp has 16 of the warpgroup's [`SIDE`] rows.
 pub trait Cores {
     /// Comes before a kernel's first access to global memory.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn begin() {}
 
     /// Orders this thread's writes to shared memory before the products that follow a barrier.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn fence() {}
 
     /// Ends the block's reads of shared memory, and makes its writes there visible, and the copies that
@@ -55,7 +55,7 @@ pub trait Cores {
     ///
     /// # Safety
     /// Every thread of the block makes this call.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn publish() {
         Self::fence();
         // SAFETY: the caller's condition.
@@ -89,7 +89,7 @@ pub trait Cores {
     ///
     /// # Safety
     /// The trait's conditions.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn finish<const PENDING: u32, const N: usize>(_sums: &mut Accumulator<1, N>) {}
 
     /// Writes 16 × 64 elements from `corner` on, given as the fragments of `A` for four k-blocks.
@@ -114,7 +114,7 @@ pub trait Cores {
 pub struct Mma;
 
 impl Cores for Mma {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn start_by_weight<T: Stored, L: Layout>(
         sums: &mut Accumulator<1, 8>,
         tiles: [&Tile<T>; 2],
@@ -131,7 +131,7 @@ impl Cores for Mma {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn start_weight_grad<T: Stored, const N: usize>(
         sums: &mut Accumulator<1, N>,
         tiles: [&Tile<T>; 2],
@@ -143,7 +143,7 @@ impl Cores for Mma {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn stage<T: Stored>(tile: &Tile<T>, corner: [u32; 2], fragments: [[u32; 4]; 4]) {
         let lane = lane();
         let first = moved(corner, [lane / 4, lane % 4 * 2]);
@@ -154,7 +154,7 @@ impl Cores for Mma {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn multiply_held<T: Stored, const GROUPS: usize>(
         rows: &HeldRows<GROUPS>,
         weight: &Tile<T>,
@@ -180,18 +180,18 @@ impl Cores for Mma {
 pub struct Wgmma;
 
 impl Cores for Wgmma {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn begin() {
         dependent_launch::wait_for_earlier();
         dependent_launch::let_next_start();
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn fence() {
         tma::fence();
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn start_by_weight<T: Stored, L: Layout>(
         sums: &mut Accumulator<1, 8>,
         [rows, weight]: [&Tile<T>; 2],
@@ -212,7 +212,7 @@ impl Cores for Wgmma {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn start_weight_grad<T: Stored, const N: usize>(
         sums: &mut Accumulator<1, N>,
         [dz, x]: [&Tile<T>; 2],
@@ -231,13 +231,13 @@ impl Cores for Wgmma {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn finish<const PENDING: u32, const N: usize>(sums: &mut Accumulator<1, N>) {
         // SAFETY: the trait's conditions.
         unsafe { wgmma::finish::<PENDING>(&mut sums.fragments[0]) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn stage<T: Stored>(tile: &Tile<T>, corner: [u32; 2], fragments: [[u32; 4]; 4]) {
         let offsets = fragment_offsets(tile, corner);
         for k_block in 0..4 {
@@ -247,7 +247,7 @@ impl Cores for Wgmma {
     }
 
     /// One `wgmma` covers 16 of each warp's rows, and two groups.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn multiply_held<T: Stored, const GROUPS: usize>(
         rows: &HeldRows<GROUPS>,
         weight: &Tile<T>,
@@ -293,7 +293,7 @@ impl Cores for Wgmma {
 
 /// The operand that lies `by` rows and columns on from the offset `start` in a tile. Both are at the
 /// corner of a panel, except along `k`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn operand<T: Stored>(tile: &Tile<T>, start: u32, by: [u32; 2]) -> SharedOperand {
     let skip = Tile::<T>::new(0, [tile.rows, tile.columns]).at(by);
     SharedOperand { tile: start, skip, panel_bytes: tile.rows * STEP_BYTES }

@@ -62,7 +62,7 @@ pub unsafe fn forward<T: Stored<Real = f32>, C: Cores, const GROUPS: usize>(
 
 /// # Safety
 /// `args` is the kernel's argument, and `index` is below its depth.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn layer(args: &NarrowForwardArgs, index: u32) -> NarrowForwardLayer {
     let first = offset_of!(NarrowForwardArgs, layers);
     // SAFETY: the caller's conditions.
@@ -73,7 +73,7 @@ unsafe fn layer(args: &NarrowForwardArgs, index: u32) -> NarrowForwardLayer {
 ///
 /// # Safety
 /// As for [`Cores::multiply_held`], where the layer is number `index` of the `parameters`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn through_linear<T: Stored<Real = f32>, C: Cores, const GROUPS: usize>(
     inputs: &HeldRows<GROUPS>,
     layer: &NarrowForwardLayer,
@@ -103,7 +103,7 @@ unsafe fn through_linear<T: Stored<Real = f32>, C: Cores, const GROUPS: usize>(
 ///
 /// # Safety
 /// The contract, and the warp alone has the rows from `top` on.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn activate_and_store<T: Stored, const GROUPS: usize>(
     rows: &mut HeldRows<GROUPS>,
     NarrowForwardLayer { weight, activate, y, .. }: &NarrowForwardLayer,
@@ -123,7 +123,7 @@ unsafe fn activate_and_store<T: Stored, const GROUPS: usize>(
 }
 
 /// Starts bringing the rows from `top` on into the L2 cache. Each lane takes a row's one or two lines.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn prefetch_rows(x: &Matrix, top: u32) {
     let row = top + warp::lane_id();
     for line in 0..2 {

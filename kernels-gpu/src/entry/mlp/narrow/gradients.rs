@@ -18,7 +18,7 @@ pub struct Gradients<const N: usize> {
 }
 
 impl<const N: usize> Gradients<N> {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn zero(tops: [u32; 2]) -> Self {
         Self { weight: Accumulator::zero([tops[1], 0]), bias: [0.0; 2], tops }
     }
@@ -27,7 +27,7 @@ impl<const N: usize> Gradients<N> {
     ///
     /// # Safety
     /// As for [`Cores::start_weight_grad`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn start_adding<T: Stored, C: Cores>(&mut self, dz: &Tile<T>, x: &Tile<T>) {
         // `db` is the `dW` of an input that is always 1.
         let (ones, mut sums) = (pack::<T>([1.0; 2]), [0.0; 4]);
@@ -45,7 +45,7 @@ impl<const N: usize> Gradients<N> {
 
     /// # Safety
     /// As for [`Cores::finish`], and no later product has been started.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn finish_adding<C: Cores>(&mut self) {
         // SAFETY: the caller's conditions.
         unsafe { C::finish::<0, N>(&mut self.weight) }
@@ -55,7 +55,7 @@ impl<const N: usize> Gradients<N> {
     ///
     /// # Safety
     /// The matrices are live, aligned and of `f32`, and no other warp uses these outputs.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store(&mut self, [weight, bias]: &[Matrix; 2]) {
         // SAFETY: the caller's conditions.
         unsafe { self.weight.store(weight, [0, 0]) };

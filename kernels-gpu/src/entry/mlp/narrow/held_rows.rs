@@ -11,14 +11,14 @@ use crate::shapes::narrow::WARP_ROWS;
 pub const GROUP: u32 = 32;
 
 /// Whether `columns`, which are at least 1, reach into a group.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn is_reached(group: u32, columns: u32) -> bool {
     group == 0 || GROUP * group < columns
 }
 
 /// Swaps the two ways to count a group's pairs of columns: from 4 vectors of 4 words, to 4 fragments
 /// of 4 lanes. It is its own inverse.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn interleaved(column: u32) -> u32 {
     column / GROUP * GROUP + column % 8 / 2 * 8 + column % GROUP / 8 * 2 + column % 2
 }
@@ -39,7 +39,7 @@ impl<const GROUPS: usize> HeldRows<GROUPS> {
     ///
     /// # Safety
     /// The matrix is live and of `T`, and nothing is writing it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load<T: Stored>(matrix: &Matrix, top: u32) -> Self {
         let mut rows = Self::ZERO;
         if has_whole_vectors(matrix, top) {
@@ -59,7 +59,7 @@ impl<const GROUPS: usize> HeldRows<GROUPS> {
     /// # Safety
     /// The matrix is live and of `T`, and [has whole vectors](has_whole_vectors) in those rows, which
     /// the warp alone uses.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store_whole<T: Stored>(&self, matrix: &Matrix, top: u32) {
         Self::each_address(matrix, top, |[group, i], address| {
             // SAFETY: the caller's conditions, and each vector falls to one lane.
@@ -70,7 +70,7 @@ impl<const GROUPS: usize> HeldRows<GROUPS> {
     }
 
     /// Calls `visit` with the indices and the address of each vector that the matrix has, unrolled.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn each_address(matrix: &Matrix, top: u32, mut visit: impl FnMut([usize; 2], u64)) {
         let [row, column] = first_vector(top);
         for group in 0..GROUPS {
@@ -85,7 +85,7 @@ impl<const GROUPS: usize> HeldRows<GROUPS> {
 
     /// Replaces each vector of the groups that `columns` reach. `change` is also told its place in a
     /// matrix in which the rows start at `top`. Its code is not repeated, so it may be long.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn map_vectors<T: Stored>(
         &mut self,
         top: u32,
@@ -104,7 +104,7 @@ impl<const GROUPS: usize> HeldRows<GROUPS> {
     }
 
     /// Writes zeros to all but the first `columns` of a group.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn keep_columns<T: Stored>(&mut self, group: usize, columns: u32) {
         let len = columns.saturating_sub(first_vector(0)[1]).min(8);
         let masks = Vector::<T>::from_words([u32::MAX; 4]).first(len).words();
@@ -116,14 +116,14 @@ impl<const GROUPS: usize> HeldRows<GROUPS> {
     }
 
     /// The fragments of `A` for one k-block, in the upper 16 rows and in the lower.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn as_operand(&self, k_block: usize) -> [[u32; 4]; 2] {
         let (group, n) = (&self.0[k_block / 2], k_block % 2 * 2);
         [0, 2].map(|i| [group[i][n], group[i + 1][n], group[i][n + 1], group[i + 1][n + 1]])
     }
 
     /// Sets a group, where `round` turns a pair of sums into a word.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn set(&mut self, group: usize, sums: &Accumulator<2, 4>, round: impl Fn([f32; 2]) -> u32) {
         for i in 0..4 {
             for n in 0..4 {
@@ -134,7 +134,7 @@ impl<const GROUPS: usize> HeldRows<GROUPS> {
     }
 
     /// The same rows, which the compiler must have made by this point, as a `wgmma`'s fence needs.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn pinned(mut self) -> Self {
         for word in self.0.as_flattened_mut().as_flattened_mut() {
             *word = afresh(*word);
@@ -144,13 +144,13 @@ impl<const GROUPS: usize> HeldRows<GROUPS> {
 }
 
 /// Whether the matrix has all of a warp's rows from `top` on, and they are whole, aligned vectors.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn has_whole_vectors(matrix: &Matrix, top: u32) -> bool {
     matrix.is_aligned() & matrix.columns.is_multiple_of(8) & (top + WARP_ROWS <= matrix.rows)
 }
 
 /// Where this lane's first vector is. It is computed again each time, since kept it would spill.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn first_vector(top: u32) -> [u32; 2] {
     let lane = afresh(thread::thread_idx_x()) % WARP_SIZE;
     [top + lane / 4, lane % 4 * 8]
@@ -158,7 +158,7 @@ fn first_vector(top: u32) -> [u32; 2] {
 
 /// Visits each item in a loop that is not unrolled. A loop cannot index registers, so each round works
 /// on the first item and then rotates them all.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn each_in_turn<Item: Copy, const N: usize>(items: &mut [Item; N], visit: impl Fn(u32, &mut Item)) {
     let mut round = 0;
     while opaque(round) < N as u32 {

@@ -22,19 +22,19 @@ pub struct Parameters<T> {
 
 impl<T: Stored<Real = f32>> Parameters<T> {
     /// With room for `layers` from `offset` on, which suits a [`Tile`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(offset: u32, width: u32, layers: usize) -> Self {
         Self { offset, width, layers: layers as u32, element: PhantomData }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn weight(&self, layer: u32) -> Tile<T> {
         Tile::new(self.offset + layer * 2 * self.width * self.width, [self.width; 2])
     }
 
     /// The offset of a bias's element. Within every 16 columns, the four that one lane of an
     /// accumulator needs lie together.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn bias(&self, layer: u32, column: u32) -> u32 {
         let place = column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2;
         self.weight(self.layers).start() + 4 * (layer * self.width + place)
@@ -45,7 +45,7 @@ impl<T: Stored<Real = f32>> Parameters<T> {
     ///
     /// # Safety
     /// All the block's `threads` make this call, under the launch contract.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn fill(&self, threads: u32, depth: u32, matrices: impl Fn(u32) -> [Matrix; 3]) {
         let rank = thread::thread_idx_x();
         for layer in 0..depth {
@@ -79,7 +79,7 @@ impl<T: Stored<Real = f32>> Parameters<T> {
     ///
     /// # Safety
     /// All [`THREADS`] make this call. Those layers are filled, and a barrier follows before any use.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn interleave(&self, depth: u32) {
         let (across, lane) = (self.width / GROUP, lane());
         let mut square = thread::thread_idx_x() / WARP_SIZE;
@@ -113,7 +113,7 @@ impl<T: Stored<Real = f32>> Parameters<T> {
     ///
     /// # Safety
     /// The layer is filled, and `left` is a multiple of 16.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_bias<const M: usize, const N: usize>(
         &self,
         layer: u32,

@@ -24,36 +24,36 @@ impl<T: Stored, const N: usize> Tiles<T, N> {
     const WARP_ROWS: u32 = SIDE * WARP_SIZE / Self::THREADS;
     pub const FIRST_TURN: Self = Self { turn: 0, element: PhantomData };
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn nth(number: u32) -> Tile<T> {
         Tile::new(number * 2 * SIDE * Self::WIDTH, [SIDE, Self::WIDTH])
     }
 
     /// The offset just past them, in a kernel for this many layers.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn end(layers: usize) -> u32 {
         Self::nth(3 + layers as u32).start()
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn next_turn(&self) -> Self {
         Self { turn: self.turn ^ 1, ..*self }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn input(&self, layer: u32) -> Tile<T> {
         Self::nth(if layer == 0 { 2 + self.turn } else { 3 + layer })
     }
 
     /// For the gradient of a layer's input, or with the launch's depth, of its last output.
     /// Neighbouring layers have different ones.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn gradient(&self, layer: u32) -> Tile<T> {
         Self::nth(layer % 2)
     }
 
     /// The rows of a tile in which this warp moves vectors.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn own_rows() -> Team {
         let rank = afresh(thread::thread_idx_x());
         Team::warp(rank % WARP_SIZE, rank / WARP_SIZE * Self::WARP_ROWS, Self::WARP_ROWS)
@@ -64,7 +64,7 @@ impl<T: Stored, const N: usize> Tiles<T, N> {
     ///
     /// # Safety
     /// As for that, in a block of [`Self::THREADS`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn fill(tile: &Tile<T>, matrix: &Matrix, top: u32) {
         let matrix = &anew(matrix);
         let (rank, down) = (afresh(thread::thread_idx_x()), WARP_SIZE / N as u32);
@@ -100,13 +100,13 @@ impl<T: Stored, const N: usize> Tiles<T, N> {
 
 /// `matrix`, with its shape hidden from the optimiser. What follows from that would otherwise be
 /// computed before the loop over the tiles, and take registers throughout.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn anew(matrix: &Matrix) -> Matrix {
     Matrix { rows: afresh(matrix.rows), columns: afresh(matrix.columns), ..*matrix }
 }
 
 /// Starts bringing a tile's rows into the L2 cache. Each thread takes a line.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn prefetch(matrix: &Matrix, top: u32) {
     let bytes = SIDE.min(matrix.rows.saturating_sub(top)) * matrix.pitch as u32;
     let offset = afresh(thread::thread_idx_x()) * STEP_BYTES;
