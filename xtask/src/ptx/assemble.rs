@@ -10,10 +10,10 @@ use fusedstep_kernels::kernel::{Entry, Target};
 use crate::tools;
 
 /// The oldest supported GPU and the one that the kernels are tuned on, and with `consumer_cards` also
-/// those whose registers ptxas allots differently. It treats sm_89 like sm_86.
+/// those whose registers ptxas allots differently.
 fn architectures(target: Target, consumer_cards: bool) -> &'static [&'static str] {
     match target {
-        Target::Portable if consumer_cards => &["sm_80", "sm_86", "sm_90", "sm_120"],
+        Target::Portable if consumer_cards => &["sm_80", "sm_86", "sm_89", "sm_90", "sm_120"],
         Target::Portable => &["sm_80", "sm_90"],
         Target::Hopper => &["sm_90a"],
     }

@@ -14,6 +14,10 @@ const RUSTFLAGS: &[&str] = &[
     "--cfg=gpu",
     // A `match` must not become a table in global memory: modules are cut out without data.
     "-Cjump-tables=no",
+];
+
+/// Only for the kernels' own crate, since `core` would take minutes to compile with them.
+const LLVM_FLAGS: &[&str] = &[
     // An array stays in registers only if every loop over it unrolls and every call inlines.
     "-Cllvm-args=-unroll-threshold=20000",
     "-Cllvm-args=-inline-threshold=100000",
@@ -45,7 +49,7 @@ fn cargo_for_gpu(subcommand: &str) -> Result<Command> {
 pub fn assembly(some_modules: &BTreeSet<&str>) -> Result<String> {
     let mut cargo = cargo_for_gpu("rustc")?;
     cargo.args(["--crate-type=staticlib", "--message-format=json-render-diagnostics"]);
-    cargo.args(["--", "--emit=asm"]);
+    cargo.args(["--", "--emit=asm"]).args(LLVM_FLAGS);
     if !some_modules.is_empty() {
         // The `kernels!` macro reads these flags. What only the other modules use is then unused.
         cargo.args(["-Aunused", "--cfg=some_modules"]);

@@ -6,6 +6,8 @@ use std::fmt::Write;
 use anyhow::{Context, Result, ensure};
 use fusedstep_kernels::kernel::{Entry, Target};
 
+const OPENING: &str = ".visible .entry ";
+
 /// A module's header, in place of the compiler's, which always says sm_80. The compiler passes
 /// `asm!` through unread, so one build serves both targets.
 fn header(target: Target) -> String {
@@ -23,17 +25,20 @@ fn header(target: Target) -> String {
 
 /// Each module's name and text.
 pub fn modules(assembly: &str, entries: &[&Entry]) -> Result<BTreeMap<&'static str, String>> {
+    let after_name: BTreeMap<_, _> =
+        assembly.split(OPENING).skip(1).filter_map(|kernel| kernel.split_once('(')).collect();
     let mut modules = BTreeMap::new();
     for entry in entries {
-        let text = kernel(assembly, entry).with_context(|| format!("kernel `{}`", entry.name))?;
+        let rest = after_name.get(entry.name).context("it is not in the PTX");
+        let text = rest.and_then(|rest| kernel(rest, entry));
+        let text = text.with_context(|| format!("kernel `{}`", entry.name))?;
         modules.entry(entry.module).or_insert_with(|| header(entry.bounds.target)).push_str(&text);
     }
     Ok(modules)
 }
 
-fn kernel(assembly: &str, entry: &Entry) -> Result<String> {
-    let opening = format!(".visible .entry {}(", entry.name);
-    let (_, rest) = assembly.split_once(&opening).context("it is not in the PTX")?;
+/// A kernel's text in its module. `rest` starts with its parameters.
+fn kernel(rest: &str, entry: &Entry) -> Result<String> {
     let (parameters, rest) = rest.split_once(")\n").context("its parameters do not end")?;
     let (body, _) = rest.split_once("\n}").context("its body does not end")?;
 
@@ -42,7 +47,7 @@ fn kernel(assembly: &str, entry: &Entry) -> Result<String> {
         // The argument starts with TMA's tensor maps, which need 64-byte alignment.
         Target::Hopper => parameters.replace(".align 8 ", ".align 64 "),
     };
-    let mut text = format!("\n{opening}{parameters})\n");
+    let mut text = format!("\n{OPENING}{}({parameters})\n", entry.name);
     writeln!(text, ".maxntid {}\n.minnctapersm {}", entry.bounds.threads, entry.bounds.min_blocks)?;
     if entry.bounds.cluster != 1 {
         writeln!(text, ".reqnctapercluster {}", entry.bounds.cluster)?;
@@ -51,7 +56,9 @@ fn kernel(assembly: &str, entry: &Entry) -> Result<String> {
     let argument = format!("{}_param_0", entry.name);
     for line in body.lines() {
         let code = line.split("//").next().unwrap_or_default().trim_end();
-        let has = |word| code.split([' ', '\t', ';', '.']).any(|token| token == word);
+        let has = |word| {
+            code.contains(word) && code.split([' ', '\t', ';', '.']).any(|token| token == word)
+        };
         ensure!(
             !has("trap"),
             "a panic path survives; remove the check or prove it to the compiler"
