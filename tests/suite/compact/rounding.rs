@@ -60,12 +60,13 @@ fn eight_bit_state_is_right_on_average() {
 
 #[test]
 fn updates_too_small_for_bf16_add_up_long() {
+    let (decay, steps) = slow_decay();
     for format in COMPACT {
         let mut sgd = Run::ones(Sgd::new(1e-4), format, 0, &[1]);
-        let mut adamw = Run::ones(Adam::adamw(1e-3), format, 0, &[1]);
+        let mut adamw = Run::ones(decay, format, 0, &[1]);
         let [one, zero] = [1.0, 0.0].map(|grad| [Some(Guarded::f32(&sgd.stream, &[grad]))]);
         (0..1_000).for_each(|_| sgd.model.step(&sgd.stream, &one).unwrap());
-        (0..10_000).for_each(|_| adamw.model.step(&adamw.stream, &zero).unwrap());
+        (0..steps).for_each(|_| adamw.model.step(&adamw.stream, &zero).unwrap());
         let found = [sgd.decoded().master[0], adamw.decoded().master[0]];
         assert!(
             (found[0] - 0.9).abs() < 1e-3 && (found[1] - 0.905).abs() < 3e-3,

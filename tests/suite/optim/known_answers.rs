@@ -128,5 +128,6 @@ fn master_weights_keep_small_updates_long() {
 
 #[test]
 fn master_weights_keep_small_decay_long() {
-    assert_close("p", DType::Bf16, &after_small_steps(Adam::adamw(1e-3), 0.0, 10_000), &[0.905]);
+    let (adamw, steps) = slow_decay();
+    assert_close("p", DType::Bf16, &after_small_steps(adamw, 0.0, steps), &[0.905]);
 }

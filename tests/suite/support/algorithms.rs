@@ -203,6 +203,13 @@ pub fn norm_type() -> impl Strategy<Value = NormType> {
     select(&[NormType::L2, NormType::Max])
 }
 
+/// An AdamW, and how many of its steps decay a weight of 1 to 0.905. Each is far too small for `bf16`.
+/// The emulator takes fewer, since a step costs it over a millisecond.
+pub fn slow_decay() -> (Adam, u32) {
+    let steps = if cfg!(feature = "cuda") { 10_000 } else { 1_000 };
+    (Adam::adamw(10.0 / f64::from(steps)), steps)
+}
+
 /// A scale that moves within a few steps, and that `f16` can hold for five.
 pub fn lively_scale() -> impl Strategy<Value = LossScale> {
     (select(&[0.5, 100.0, 1024.0]), 1.0..2.0, 0.2..1.0, 1..4_u32, 1..4_u32).prop_map(

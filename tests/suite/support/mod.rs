@@ -18,7 +18,7 @@ use std::sync::LazyLock;
 use fusedstep::{Device, Stream};
 
 pub(crate) use self::algorithms::for_each_algorithm;
-pub use self::algorithms::{Subject, lively_scale, norm_type};
+pub use self::algorithms::{Subject, lively_scale, norm_type, slow_decay};
 pub use self::allocations::host_allocations;
 pub use self::argument::{Argument, assert_flag, flag_value};
 pub(crate) use self::compare::assert_refused;
