@@ -11,7 +11,7 @@ use core::array::from_fn;
 use core::marker::PhantomData;
 use core::mem::offset_of;
 
-use super::cores::{Cores, fragment_offsets, pack, wait_for_copies};
+use super::cores::{Cores, Fragments, fragment_offsets, pack, wait_for_copies};
 use super::gradients::Gradients;
 use super::parameters::Parameters;
 use super::tiles::{Tiles, anew, prefetch};
@@ -43,12 +43,10 @@ pub unsafe fn backward<T: Stored<Real = f32>, C: Cores, const N: usize, const LA
         C::publish();
         while top < args.x.rows {
             block.load(top, stride);
+            let mut input = [[0; 4]; 4];
             for layer in 1..LAYERS {
                 if has(layer) {
-                    if layer != 1 {
-                        C::publish();
-                    }
-                    block.compute_input(layer, top);
+                    input = block.compute_input(layer, top, input);
                 }
             }
             // The loads have had all those products to arrive in.
@@ -57,12 +55,17 @@ pub unsafe fn backward<T: Stored<Real = f32>, C: Cores, const N: usize, const LA
                 warp::sync_warp();
                 block.compute_last_dz(top);
             }
-            C::publish();
+            let mut dz = [[0; 4]; 4];
+            if Block::<T, C, N>::HOLDS_ROWS {
+                warp::sync_warp();
+                dz = block.fragments(&block.tiles.gradient(args.depth));
+            }
             for layer in (0..LAYERS).rev() {
                 if has(layer) {
-                    block.go_down(layer, &mut gradients[layer]);
+                    dz = block.go_down(layer, &mut gradients[layer], dz);
                 }
             }
+            C::publish();
             if args.dx.is_present() {
                 let rows = Tiles::<T, N>::own_rows();
                 block.tiles.gradient(0).drain(rows, &anew(&args.dx), [top, 0], Reuse::Soon);
@@ -97,6 +100,10 @@ struct Block<'a, T, C, const N: usize> {
 }
 
 impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
+    /// Whether a warp's [`Sums`] are whole rows. It then passes them on to the next layer in registers,
+    /// which saves waiting for the other warps.
+    const HOLDS_ROWS: bool = Tiles::<T, N>::WIDTH == SIDE;
+
     /// Starts filling the parameters. `args` is the kernel's argument.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn new(args: &'a NarrowBackwardArgs, layers: usize) -> Self {
@@ -133,14 +140,19 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
         prefetch(&args.x, top + 2 * stride);
     }
 
-    /// Computes a layer's input, from that of the layer below. Rows past the batch become
-    /// zeros, since the biases alone could make them infinite, and `dW` would then be NaN.
+    /// Computes a layer's input from that of the layer below, which the `last` call returned unless it is
+    /// `x`. Rows past the batch become zeros, since the biases alone could make them infinite, and `dW`
+    /// would then be NaN.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn compute_input(&self, layer: usize, top: u32) {
+    unsafe fn compute_input(&self, layer: usize, top: u32, last: Fragments) -> Fragments {
         let (below, weight) = (layer as u32 - 1, &self.args.layers[layer - 1].weight);
         // SAFETY: the type's conditions.
         unsafe {
-            let mut z = self.start::<NT>(&self.tiles.input(below), below, weight.columns);
+            if below != 0 && !Self::HOLDS_ROWS {
+                C::publish();
+            }
+            let held = (below != 0 && Self::HOLDS_ROWS).then_some(last);
+            let mut z = self.start::<NT>(&self.tiles.input(below), held, below, weight.columns);
             C::finish::<0, 8>(&mut z);
             self.parameters.add_bias(below, self.corner[1], &mut z);
             keep_inside(&mut z, self.corner[1], [self.args.x.rows - afresh(top), weight.rows]);
@@ -149,6 +161,7 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
                 false => rounded(&z, pack::<T>),
             };
             C::stage(&self.tiles.input(layer as u32), self.corner, y);
+            y
         }
     }
 
@@ -175,21 +188,34 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
         }
     }
 
-    /// Adds this tile's share of a layer's `dW` and `db`, and publishes the gradient of its input. The
-    /// tensor cores work on the first while the second is staged.
+    /// Adds this tile's share of a layer's `dW` and `db`, and stages and returns the gradient of its
+    /// input. It publishes `dZ` itself, of which `last` is the warp's share.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn go_down(&self, layer: usize, gradients: &mut Gradients<N>) {
+    unsafe fn go_down(
+        &self,
+        layer: usize,
+        gradients: &mut Gradients<N>,
+        last: Fragments,
+    ) -> Fragments {
         let (index, NarrowBackwardLayer { weight, below, .. }) =
             (layer as u32, &self.args.layers[layer]);
         let (x, dz) = (self.tiles.input(index), self.tiles.gradient(index + 1));
         // SAFETY: the type's conditions.
         unsafe {
             if layer == 0 && !self.args.dx.is_present() {
+                C::publish();
                 gradients.start_adding::<T, C>(&dz, &x);
-                gradients.finish_adding::<C>();
-                return C::publish();
+                gradients.finish_adding::<T, C>(&dz);
+                return last;
             }
-            let mut dx = self.start::<NN>(&dz, index, weight.rows);
+            if !Self::HOLDS_ROWS {
+                C::publish();
+            }
+            let mut dx =
+                self.start::<NN>(&dz, Self::HOLDS_ROWS.then_some(last), index, weight.rows);
+            if Self::HOLDS_ROWS {
+                C::publish();
+            }
             gradients.start_adding::<T, C>(&dz, &x);
             C::finish::<1, 8>(&mut dx);
             // The first layer's padding is never used.
@@ -198,21 +224,36 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
             }
             let mut dx = rounded(&dx, pack::<T>);
             if *below == Relu {
-                let offsets = fragment_offsets(&x, self.corner);
-                dx = from_fn(|i| through_relu(dx[i], matrix::load(offsets[i], false)));
+                let y = self.fragments(&x);
+                dx = from_fn(|i| through_relu(dx[i], y[i]));
             }
             C::stage(&self.tiles.gradient(index), self.corner, dx);
-            gradients.finish_adding::<C>();
-            C::publish();
+            gradients.finish_adding::<T, C>(&dz);
+            dx
         }
+    }
+
+    /// The warp's share of a tile.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn fragments(&self, tile: &Tile<T>) -> Fragments {
+        // SAFETY: the type's conditions.
+        fragment_offsets(tile, self.corner).map(|offset| unsafe { matrix::load(offset, false) })
     }
 
     /// Starts the warp's share of `rows` times a layer's weight, as in [`Cores::start_by_weight`].
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn start<L: Layout>(&self, rows: &Tile<T>, layer: u32, k_len: u32) -> Sums {
+    unsafe fn start<L: Layout>(
+        &self,
+        rows: &Tile<T>,
+        held: Option<Fragments>,
+        layer: u32,
+        k_len: u32,
+    ) -> Sums {
         let (weight, mut sums) = (self.parameters.weight(layer), Sums::zero(self.corner));
         // SAFETY: the type's conditions.
-        unsafe { C::start_by_weight::<T, L>(&mut sums, [rows, &weight], self.corner[1], k_len) };
+        unsafe {
+            C::start_by_weight::<T, L>(&mut sums, [rows, &weight], held, self.corner[1], k_len)
+        };
         sums
     }
 }
@@ -235,9 +276,9 @@ fn keep_inside(sums: &mut Sums, left: u32, [rows, columns]: [u32; 2]) {
     }
 }
 
-/// The sums as the fragments of four k-blocks, where `round` turns a pair of them into a word.
+/// The sums as fragments, where `round` turns a pair of them into a word.
 #[cfg_attr(gpu, inline(always))]
-fn rounded(sums: &Sums, round: impl Fn([f32; 2]) -> u32) -> [[u32; 4]; 4] {
+fn rounded(sums: &Sums, round: impl Fn([f32; 2]) -> u32) -> Fragments {
     let mut fragments = [[0; 4]; 4];
     for word in 0..16 {
         let (four, i) = (sums.fragments[0][word / 2], word % 2 * 2);

@@ -11,6 +11,9 @@ use crate::rules::Stored;
 use crate::shapes::STEP_BYTES;
 use crate::shapes::narrow::SIDE;
 
+/// A warp's 16 × 64 elements, as the fragments of `A` for four k-blocks.
+pub type Fragments = [[u32; 4]; 4];
+
 /// The lane's index, hidden from the optimiser so that addresses derived from it are computed again
 /// where they are used. Kept in registers, they would spill.
 #[cfg_attr(gpu, inline(always))]
@@ -63,13 +66,15 @@ pub trait Cores {
     }
 
     /// Starts the columns from `left` on of `rows` times a weight, which `L` may transpose. The `sums`
-    /// are zero, and so is the weight past `k_len` along `k`. Their corner is in column `left`.
+    /// are zero, and so is the weight past `k_len` along `k`. Their corner is in column `left`. If the
+    /// warp has all of its rows `held`, their tile is not read, and need not be published.
     ///
     /// # Safety
     /// The trait's conditions.
     unsafe fn start_by_weight<T: Stored, L: Layout>(
         sums: &mut Accumulator<1, 8>,
         tiles: [&Tile<T>; 2],
+        held: Option<Fragments>,
         left: u32,
         k_len: u32,
     );
@@ -92,11 +97,11 @@ pub trait Cores {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn finish<const PENDING: u32, const N: usize>(_sums: &mut Accumulator<1, N>) {}
 
-    /// Writes 16 × 64 elements from `corner` on, given as the fragments of `A` for four k-blocks.
+    /// Writes 16 × 64 elements from `corner` on.
     ///
     /// # Safety
     /// Every lane makes this call, and no other warp is using that part of the tile.
-    unsafe fn stage<T: Stored>(tile: &Tile<T>, corner: [u32; 2], fragments: [[u32; 4]; 4]);
+    unsafe fn stage<T: Stored>(tile: &Tile<T>, corner: [u32; 2], fragments: Fragments);
 
     /// Calls `take` with the index and the sums of each group of `rows·weightᵀ` that `columns` reach.
     ///
@@ -117,15 +122,23 @@ impl Cores for Mma {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn start_by_weight<T: Stored, L: Layout>(
         sums: &mut Accumulator<1, 8>,
-        tiles: [&Tile<T>; 2],
+        [rows, weight]: [&Tile<T>; 2],
+        held: Option<Fragments>,
         _: u32,
         k_len: u32,
     ) {
-        for group in 0..tiles[0].columns / GROUP {
+        for group in 0..rows.columns / GROUP {
             if is_reached(group, opaque(k_len)) {
                 for half in 0..2 {
+                    let k_block = 2 * group + half;
                     // SAFETY: the trait's conditions.
-                    unsafe { sums.multiply::<T, L>(tiles, 2 * group + half) };
+                    unsafe {
+                        if let Some(held) = held {
+                            sums.multiply_held::<T, L>([held[k_block as usize]], weight, k_block);
+                        } else {
+                            sums.multiply::<T, L>([rows, weight], k_block);
+                        }
+                    }
                 }
             }
         }
@@ -144,7 +157,7 @@ impl Cores for Mma {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn stage<T: Stored>(tile: &Tile<T>, corner: [u32; 2], fragments: [[u32; 4]; 4]) {
+    unsafe fn stage<T: Stored>(tile: &Tile<T>, corner: [u32; 2], fragments: Fragments) {
         let lane = lane();
         let first = moved(corner, [lane / 4, lane % 4 * 2]);
         for i in 0..16 {
@@ -195,16 +208,22 @@ impl Cores for Wgmma {
     unsafe fn start_by_weight<T: Stored, L: Layout>(
         sums: &mut Accumulator<1, 8>,
         [rows, weight]: [&Tile<T>; 2],
+        held: Option<Fragments>,
         left: u32,
         _: u32,
     ) {
         let in_weight = |at| swapped_if(L::MN_MAJOR[1], at);
         let starts = [rows.start(), weight.at(in_weight([left, 0]))].map(afresh);
+        // The fence needs the registers to be written by then.
+        let held = held.map(|held| held.map(|words| words.map(afresh)));
         // SAFETY: the trait's conditions.
         unsafe {
             wgmma::fence();
             for k_block in 0..rows.columns / 16 {
-                let a = LeftOperand::Shared(operand(rows, starts[0], [0, 16 * k_block]));
+                let a = match held {
+                    Some(held) => LeftOperand::Registers(held[k_block as usize]),
+                    None => LeftOperand::Shared(operand(rows, starts[0], [0, 16 * k_block])),
+                };
                 let b = operand(weight, starts[1], in_weight([0, 16 * k_block]));
                 wgmma::start::<L, 8>(T::STORED_AS, (a, b), &mut sums.fragments[0], k_block != 0);
             }
@@ -238,7 +257,7 @@ impl Cores for Wgmma {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn stage<T: Stored>(tile: &Tile<T>, corner: [u32; 2], fragments: [[u32; 4]; 4]) {
+    unsafe fn stage<T: Stored>(tile: &Tile<T>, corner: [u32; 2], fragments: Fragments) {
         let offsets = fragment_offsets(tile, corner);
         for k_block in 0..4 {
             // SAFETY: the caller's conditions.

@@ -23,12 +23,22 @@ impl<const N: usize> Gradients<N> {
         Self { weight: Accumulator::zero([tops[1], 0]), bias: [0.0; 2], tops }
     }
 
-    /// Adds the sums of `dz`'s columns, and starts adding `dzᵀ·x`.
+    /// Starts adding `dzᵀ·x`.
     ///
     /// # Safety
     /// As for [`Cores::start_weight_grad`].
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn start_adding<T: Stored, C: Cores>(&mut self, dz: &Tile<T>, x: &Tile<T>) {
+        // SAFETY: the caller's conditions.
+        unsafe { C::start_weight_grad(&mut self.weight, [dz, x], self.tops[0]) }
+    }
+
+    /// Adds the sums of `dz`'s columns, and waits for `dzᵀ·x`.
+    ///
+    /// # Safety
+    /// As for [`Cores::finish`], and no later product has been started.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn finish_adding<T: Stored, C: Cores>(&mut self, dz: &Tile<T>) {
         // `db` is the `dW` of an input that is always 1.
         let (ones, mut sums) = (pack::<T>([1.0; 2]), [0.0; 4]);
         // SAFETY: the caller's conditions.
@@ -38,17 +48,9 @@ impl<const N: usize> Gradients<N> {
                 let [of_dz] = load_operand::<T, TN, 1>(dz, top, k_block);
                 sums = matrix::multiply(T::STORED_AS, of_dz, [ones; 2], sums);
             }
-            C::start_weight_grad(&mut self.weight, [dz, x], self.tops[0]);
+            C::finish::<0, N>(&mut self.weight);
         }
         self.bias = [self.bias[0] + sums[0], self.bias[1] + sums[2]];
-    }
-
-    /// # Safety
-    /// As for [`Cores::finish`], and no later product has been started.
-    #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn finish_adding<C: Cores>(&mut self) {
-        // SAFETY: the caller's conditions.
-        unsafe { C::finish::<0, N>(&mut self.weight) }
     }
 
     /// Writes them to a block's partial sums.
