@@ -92,6 +92,8 @@ part_test() {
 # stalls when several threads launch at once, so the tests are shared among processes instead.
 sanitize_with() {
     local shards=4 shard jobs=() names status=0
+    # Initcheck does not see TMA's stores, and candle does not zero the tensors that they fill.
+    [[ $1 != initcheck || ! -e $TRANSFORMER ]] || local -x FUSEDSTEP_PORTABLE=1
     "$SUITE" --list --format terse --skip huge:: --skip nccl:: --skip distributed:: --skip _long "${@:2}" |
         sed 's/: test$//' >"$SCRATCH/$1.list"
     for ((shard = 0; shard < shards; shard++)); do

@@ -19,6 +19,9 @@ use crate::{Device, Result, Stream};
 /// Across fewer inputs or outputs than this, a GEMM is too short to gain from splitting.
 const LEAST_SPLIT_WIDTH: u32 = 2048;
 
+/// With up to a vector of outputs, TF32's forward GEMM takes the thin kernel, which needs no copy.
+const THIN_TF32_OUTPUTS: u32 = VECTOR_BYTES / Format::F32.size();
+
 /// The kernels of all three, for one element type.
 #[derive(Clone, Copy)]
 pub struct DenseKernels {
@@ -48,7 +51,7 @@ macro_rules! dense_kernels {
 macro_rules! kernels_named {
     (
         $name:ident, $layout:ty, $format:ident, $split_k:ident, $shape:ident: $portable:ident
-        $(, thin: $thin:ident)? $(; $($hopper_shape:ident: $hopper:ident),+)?
+        $(, thin: $thin:ident)? $(; $hopper_split_k:ident, $($hopper_shape:ident: $hopper:ident),+)?
     ) => {
         Kernels {
             format: Format::$format,
@@ -59,25 +62,30 @@ macro_rules! kernels_named {
                 &list::$thin::$name,
             ))?].first().copied(),
             reduce: Some(&list::$split_k::$name),
+            hopper_reduce: [$(&list::$hopper_split_k::$name)?].first().copied(),
         }
     };
 }
 
 static F32: DenseKernels = dense_kernels!(F32, split_k_f32, SCALAR: scalar_f32, thin: thin_f32);
 static F64: DenseKernels = dense_kernels!(F64, split_k_f64, SCALAR: scalar_f64, thin: thin_f64);
-static TF32: DenseKernels = dense_kernels!(
-    forward: NT also has HOPPER_LARGE: hopper_large_tf32;
-    F32, split_k_f32, MMA: mma_tf32; HOPPER_TF32: hopper_tf32
-);
+static TF32: DenseKernels = {
+    let mut kernels = dense_kernels!(
+        forward: NT also has HOPPER_LARGE: hopper_large_tf32;
+        F32, split_k_f32, MMA: mma_tf32; hopper_split_k_f32, HOPPER_TF32: hopper_tf32
+    );
+    kernels.forward.thin = Some((shapes::thin::<NT>(THIN_TF32_OUTPUTS), &list::thin_tf32::forward));
+    kernels
+};
 static F16: DenseKernels = dense_kernels!(
     weight_grad: TN also has HOPPER_SQUARE: hopper_square_f16;
-    F16, split_k_f16, MMA: mma_f16;
+    F16, split_k_f16, MMA: mma_f16; hopper_split_k_f16,
     HOPPER_LARGE: hopper_large_f16, HOPPER_192: hopper_192_f16, HOPPER_MEDIUM: hopper_medium_f16,
     HOPPER_SMALL: hopper_small_f16, HOPPER_TINY: hopper_tiny_f16
 );
 static BF16: DenseKernels = dense_kernels!(
     weight_grad: TN also has HOPPER_SQUARE: hopper_square_bf16;
-    Bf16, split_k_bf16, MMA: mma_bf16;
+    Bf16, split_k_bf16, MMA: mma_bf16; hopper_split_k_bf16,
     HOPPER_LARGE: hopper_large_bf16, HOPPER_192: hopper_192_bf16, HOPPER_MEDIUM: hopper_medium_bf16,
     HOPPER_SMALL: hopper_small_bf16, HOPPER_TINY: hopper_tiny_bf16
 );
@@ -182,9 +190,12 @@ impl Splits {
     /// With the room that the same layer's GEMMs need to run in TF32 on Hopper.
     pub fn with_tf32_copies(self, start: Cursor, [rows, inputs, outputs]: [u32; 3]) -> Self {
         Self {
-            forward: self.forward.with_tf32_copy(start, [1, rows, outputs, inputs]),
-            input_grad: self.input_grad.with_tf32_copy(start, [1, rows, inputs, outputs]),
-            weight_grad: self.weight_grad.with_tf32_copy(start, [1, outputs, inputs, rows]),
+            forward: match outputs <= THIN_TF32_OUTPUTS {
+                true => self.forward,
+                false => self.forward.with_tf32_copy(start, [rows, outputs, inputs]),
+            },
+            input_grad: self.input_grad.with_tf32_copy(start, [rows, inputs, outputs]),
+            weight_grad: self.weight_grad.with_tf32_copy(start, [outputs, inputs, rows]),
         }
     }
 

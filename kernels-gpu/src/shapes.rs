@@ -80,8 +80,8 @@ pub const HOPPER_SQUARE: TileShape = TileShape {
 pub const HOPPER_MEDIUM: TileShape =
     TileShape { rows: 128, columns: 128, stages: 6, step_cycles: 680, jobs_at_once: 1, cluster: 1 };
 
-/// For GEMMs that are mostly latency. Two blocks fit on a multiprocessor, so the next GEMM
-/// starts up while this one runs.
+/// For GEMMs that are mostly latency. Two blocks fit on a multiprocessor. If this GEMM needs only one
+/// of those places, the next starts up in the other.
 pub const HOPPER_SMALL: TileShape =
     TileShape { rows: 64, columns: 128, stages: 4, step_cycles: 520, jobs_at_once: 1, cluster: 1 };
 
@@ -94,8 +94,8 @@ pub const HOPPER_TINY: TileShape =
 pub const HOPPER_TF32: TileShape =
     TileShape { rows: 128, columns: 128, stages: 5, step_cycles: 820, jobs_at_once: 1, cluster: 2 };
 
-/// For the kernel that copies a TF32 GEMM's `B`.
-pub(crate) const TF32_COPY: Bounds = Bounds { target: Target::Hopper, ..DIRECT };
+/// For the small kernels between Hopper's GEMMs, which are dependent launches too.
+pub(crate) const DIRECT_ON_HOPPER: Bounds = Bounds { target: Target::Hopper, ..DIRECT };
 
 impl TileShape {
     /// The rows of a job.
@@ -124,7 +124,7 @@ impl TileShape {
     }
 
     /// On Hopper, whether one warpgroup has the whole tile. Two such blocks share a multiprocessor.
-    pub(crate) const fn is_small(self) -> bool {
+    pub const fn is_small(self) -> bool {
         self.rows == TensorMap::OPERAND_BOX_ROWS
     }
 

@@ -14,33 +14,45 @@ pub type Tiled<Args> = (TileShape, &'static Kernel<Args>);
 #[derive(Clone, Copy)]
 pub struct Kernels<L: 'static, E: 'static> {
     pub format: Format,
-    /// Tried first, if the device runs them and the operands suit TMA.
+    /// Replace `portable` if the device runs them, and the operands and the batch suit TMA.
     pub hopper: &'static [Tiled<HopperArgs<L, E>>],
     /// Runs any GEMM on any device.
     pub portable: Tiled<GemmArgs<L, E>>,
-    /// Replaces `portable` when the extent that it is for fits in a vector.
+    /// Replaces the others when the extent that it is for fits in a vector.
     pub thin: Option<Tiled<GemmArgs<L, E>>>,
     /// Adds up split-K slices. Without it, a GEMM is never split.
     pub reduce: Option<&'static Kernel<ReduceArgs<E>>>,
+    /// Replaces `reduce` after one of Hopper's kernels, and starts up while that runs.
+    pub hopper_reduce: Option<&'static Kernel<ReduceArgs<E>>>,
 }
 
 impl<L, E> Kernels<L, E> {
+    /// For a GEMM that is never split, and has no thin kernel.
+    pub fn tiled(
+        format: Format,
+        hopper: &'static [Tiled<HopperArgs<L, E>>],
+        portable: Tiled<GemmArgs<L, E>>,
+    ) -> Self {
+        Self { format, hopper, portable, thin: None, reduce: None, hopper_reduce: None }
+    }
+
     /// Only those that every GPU runs.
     pub fn without_hopper(self) -> Self {
-        Self { hopper: &[], ..self }
+        Self { hopper: &[], hopper_reduce: None, ..self }
     }
 
     /// Compiles now all that `device` may come to use, so that no launch has to.
     pub fn load(&self, device: &Device) -> Result<()> {
         let backend = device.backend();
-        let hopper = self.hopper.iter().filter(|_| backend.abilities().hopper);
-        if self.format == Format::F32 && hopper.clone().next().is_some() {
-            backend.load(&copy_tf32.entry)?;
+        let Self { hopper, portable, thin, reduce, hopper_reduce, .. } = *self;
+        let mut entries: Vec<&'static Entry> = vec![&portable.1.entry];
+        entries.extend(thin.map(|(_, kernel)| &kernel.entry));
+        entries.extend(reduce.map(|kernel| &kernel.entry));
+        if backend.abilities().hopper && !hopper.is_empty() {
+            entries.extend(hopper.iter().map(|(_, kernel)| &kernel.entry));
+            entries.extend(hopper_reduce.map(|kernel| &kernel.entry));
+            entries.extend((self.format == Format::F32).then_some(&copy_tf32.entry));
         }
-        let portable = self.thin.iter().chain([&self.portable]);
-        let entries = hopper.map(|(_, kernel)| &kernel.entry);
-        let entries = entries.chain(portable.map(|(_, kernel)| &kernel.entry));
-        let mut entries = entries.chain(self.reduce.map(|kernel| &kernel.entry));
-        entries.try_for_each(|entry: &'static Entry| backend.load(entry))
+        entries.into_iter().try_for_each(|entry| backend.load(entry))
     }
 }

@@ -88,7 +88,10 @@ impl<E: EpilogueArgs> Gemm<E> {
         // In TF32, TMA reads a copy of `B`. It needs aligned rows, and at least one of them.
         let copies_b = kernels.format == Format::F32;
         let tma_b = if copies_b { self.split_k.tf32_copy } else { b };
+        let thin = thin(kernels, [m, n, k]);
         let suits_hopper = abilities.hopper
+            && thin.is_none()
+            && (batch == 1 || L::IS_BATCHED_ON_HOPPER)
             && a.is_aligned()
             && tma_b.is_present()
             && tma_b.is_aligned()
@@ -99,27 +102,29 @@ impl<E: EpilogueArgs> Gemm<E> {
         // slices than `split_k` has room for. There are whole clusters, and no more than jobs. The
         // results are live, so their tiles number far below 2³¹.
         unsafe {
-            let schedule = match options.min_by_key(|((cycles, _), ..)| *cycles) {
+            let (schedule, reducer) = match options.min_by_key(|((cycles, _), ..)| *cycles) {
                 Some(((_, schedule), shape, kernel)) => {
-                    let blocks = schedule.jobs().min(work.wave(shape) as u32) * shape.cluster;
+                    // A second small block on each multiprocessor loads while the first one stores.
+                    let resident = work.wave(shape) as u32 * if shape.is_small() { 2 } else { 1 };
+                    let blocks = schedule.jobs().min(resident) * shape.cluster;
                     let gemm = GemmArgs { b: tma_b, ..args(schedule) };
                     // The launch before it is then the copy, which it reads.
                     let is_independent = self.is_independent && !copies_b;
                     let args = with_tensor_maps(stream, kernels.format, gemm, is_independent)?;
                     if copies_b {
-                        tf32::copy(stream, (b, L::MN_MAJOR[1]), batch, &self.split_k)?;
+                        tf32::copy(stream, (b, L::MN_MAJOR[1]), &self.split_k)?;
                     }
                     stream.launch(kernel, blocks, args)?;
-                    schedule
+                    (schedule, kernels.hopper_reduce.or(kernels.reduce))
                 }
                 None => {
-                    let (shape, kernel) = portable(kernels, [m, n, k]);
+                    let (shape, kernel) = thin.unwrap_or(kernels.portable);
                     let schedule = work.schedule(shape).1;
                     stream.launch(kernel, schedule.jobs(), args(schedule))?;
-                    schedule
+                    (schedule, kernels.reduce)
                 }
             };
-            if let Some(kernel) = kernels.reduce.filter(|_| schedule.slices.value > 1) {
+            if let Some(kernel) = reducer.filter(|_| schedule.slices.value > 1) {
                 let slices = [schedule.slices.value, batch];
                 reduce(stream, (kernel, kernels.format), split_k.partials, slices, output)?;
             }
@@ -128,15 +133,18 @@ impl<E: EpilogueArgs> Gemm<E> {
     }
 }
 
-/// The thin kernel if there is one and it suits these extents, and otherwise the tiled one.
-fn portable<L: Layout, E>(kernels: &Kernels<L, E>, [m, n, k]: [u32; 3]) -> Tiled<GemmArgs<L, E>> {
+/// The thin kernel, if there is one and it suits these extents.
+fn thin<L: Layout, E>(
+    kernels: &Kernels<L, E>,
+    [m, n, k]: [u32; 3],
+) -> Option<Tiled<GemmArgs<L, E>>> {
     let thin_extent = match L::MN_MAJOR {
         [false, false] => n,
         [false, true] => k,
         [true, _] => m,
     };
     let fits_a_vector = thin_extent <= VECTOR_BYTES / kernels.format.size();
-    kernels.thin.filter(|_| fits_a_vector).unwrap_or(kernels.portable)
+    kernels.thin.filter(|_| fits_a_vector)
 }
 
 fn with_tensor_maps<L: Layout, E: EpilogueArgs>(
@@ -154,7 +162,8 @@ fn with_tensor_maps<L: Layout, E: EpilogueArgs>(
     let map = |matrix: Matrix, box_rows| {
         let [.., columns] = TensorMap::position(format, 0, [0, matrix.columns]);
         let matrix = Matrix { columns, ..matrix };
-        stream.device().backend().tensor_map(matrix, gemm.schedule.batch.into(), box_rows)
+        let batch = L::IS_BATCHED_ON_HOPPER.then(|| gemm.schedule.batch.into());
+        stream.device().backend().tensor_map(matrix, batch, box_rows)
     };
     let of_results = |matrix: Matrix| match tma_epilogue && matrix.is_present() {
         true => map(matrix, TensorMap::RESULT_BOX_ROWS),

@@ -78,7 +78,7 @@ pub fn partials(
 /// Queues the kernel that adds up `slices` slices, for each matrix of a `batch`, into `output`.
 ///
 /// # Safety
-/// As for [`Gemm::launch`](super::Gemm::launch), and earlier launches have written the slices.
+/// As for [`Gemm::launch`](super::Gemm::launch). The device runs `kernel`, and earlier launches write the slices.
 pub unsafe fn reduce<E>(
     stream: &Stream,
     (kernel, format): (&'static Kernel<ReduceArgs<E>>, Format),

@@ -20,8 +20,7 @@ static HOPPER: [Tiled<HopperArgs<Symmetry, Blend>>; 3] = [
 impl SymmetricKernels {
     /// Those of every tile.
     pub fn all() -> Self {
-        let portable = (MMA, &symmetric_mma::product);
-        Self { format: Format::F16, hopper: &HOPPER, portable, thin: None, reduce: None }
+        Self::tiled(Format::F16, &HOPPER, (MMA, &symmetric_mma::product))
     }
 
     /// Those for all GEMMs of `f16` matrices that are symmetric with this `order`, or are multiplied

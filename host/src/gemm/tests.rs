@@ -157,7 +157,8 @@ fn check<L: Layout + Default, E: EpilogueArgs>(
     // SAFETY: every matrix has a buffer of its own, which outlives the reads below.
     let slices = unsafe { gemm.launch(stream, &kernels) }.unwrap();
 
-    let name = kernels.hopper.first().map_or(kernels.portable.1.entry.name, |of| of.1.entry.name);
+    let first = kernels.hopper.first().map_or(kernels.portable.1.entry.name, |of| of.1.entry.name);
+    let name = format!("the kernels that start with {first}");
     assert_eq!(slices > 1, case.is_split, "{name} ran {slices} slices in {case:?}");
     let of_a = |index, m, k| a.at(stored(0, [index, m, k]));
     let expected = |at @ [index, m, n]: [u32; 3]| {
@@ -172,16 +173,16 @@ fn check<L: Layout + Default, E: EpilogueArgs>(
     sums_of_a.check(stream, &format!("the sums of `A` from {name} in {case:?}"), expected);
 }
 
-/// Runs `case` on the portable kernel, and on each of Hopper's alone.
+/// Runs `case`, whose batch needs the portable kernel, and then one matrix of it on each of Hopper's alone.
 fn check_each<L: Layout + Default, E: EpilogueArgs>(
     stream: &Stream,
     kernels: Kernels<L, E>,
     fused: Fused<E>,
     case: Case,
 ) {
-    check(stream, kernels.without_hopper(), fused, case);
+    check(stream, kernels, fused, case);
     for hopper in kernels.hopper.chunks(1).filter(|_| case.is_aligned) {
-        check(stream, Kernels { hopper, ..kernels }, fused, case);
+        check(stream, Kernels { hopper, ..kernels }, fused, Case { batch: 1, ..case });
     }
 }
 
@@ -222,7 +223,7 @@ fn split_batches(device: &Device) {
     let case = Case { extents: [9, 11, 2100], is_split: true, ..BATCH };
     let DenseKernels { forward, input_grad, weight_grad } = DenseKernels::new(Format::F16, false);
     check_each(stream, Kernels { hopper: &forward.hopper[4..5], ..forward }, BIAS_AND_RELU, case);
-    check(stream, Kernels { hopper: &input_grad.hopper[4..5], ..input_grad }, RELU_MASK, case);
+    check_each(stream, Kernels { hopper: &input_grad.hopper[4..5], ..input_grad }, RELU_MASK, case);
     check_each(stream, Kernels { hopper: &weight_grad.hopper[4..5], ..weight_grad }, NOTHING, case);
 }
 
@@ -230,6 +231,7 @@ fn thin_batches(device: &Device) {
     for extents in [[2, 2, 2], [70, 1, 33], [1, 70, 33], [33, 140, 1]] {
         check_layouts(device, &WIDE, Case { extents, ..BATCH });
     }
+    check_layouts(device, &[TF32], Case { extents: [70, 3, 33], ..BATCH });
 }
 
 /// Makes each function a test on the emulator, and with the `cuda` feature one on a GPU too.

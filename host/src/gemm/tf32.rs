@@ -16,9 +16,9 @@ const LEAST_WORK: u64 = 1 << 22;
 const MAX_COPY_BYTES: u64 = 256 << 20;
 
 impl SplitK {
-    /// With room for the copy if it is worth making, for a batch of GEMMs with these `m`, `n` and `k`.
+    /// With room for the copy if it is worth making, for a GEMM with these `m`, `n` and `k`.
     /// The scratch begins at `start`.
-    pub fn with_tf32_copy(self, mut start: Cursor, [batch, m, n, k]: [u32; 4]) -> Self {
+    pub fn with_tf32_copy(self, mut start: Cursor, [m, n, k]: [u32; 3]) -> Self {
         // The portable kernel multiplies a whole tile's columns, however few `B` has.
         let work = (u64::from(m) * u64::from(n.max(MMA.columns))).saturating_mul(k.into());
         // A `B` that only one row of tiles reads costs less where it is.
@@ -26,31 +26,29 @@ impl SplitK {
             return self;
         }
         let mut end = Cursor { address: 0 };
-        end.batch(batch, [n, k], 4);
+        end.matrix([n, k], 4);
         start.skip(self.bytes);
         let fits = end.address <= MAX_COPY_BYTES;
-        let tf32_copy = if fits { start.batch(batch, [n, k], 4) } else { Matrix::ABSENT };
+        let tf32_copy = if fits { start.matrix([n, k], 4) } else { Matrix::ABSENT };
         // The room is set aside even if the copy does not fit, since it must serve any smaller GEMM.
         Self { tf32_copy, bytes: self.bytes + end.address.min(MAX_COPY_BYTES), ..self }
     }
 }
 
-/// Queues the copying of a `batch` of matrices from `b` on. The next launch must not be independent.
+/// Queues the copying of `b`. The next launch must not be independent.
 ///
 /// # Safety
 /// As for [`Gemm::launch`](super::Gemm::launch), on Hopper. `scratch` is the GEMM's, and has the room.
 pub unsafe fn copy(
     stream: &Stream,
     (b, transposes): (Matrix, bool),
-    batch: u32,
     scratch: &SplitK,
 ) -> Result<()> {
     let SplitK { tf32_copy: copy, copy_is_independent: is_independent, .. } = *scratch;
     let [rows, columns] = Tf32CopyArgs::BLOCK;
     let blocks_across = WideDivisor::new(b.columns.div_ceil(columns));
-    let blocks_per_matrix = WideDivisor::new(b.rows.div_ceil(rows) * blocks_across.value);
-    let args =
-        Tf32CopyArgs { b, copy, transposes, is_independent, blocks_across, blocks_per_matrix };
+    let blocks = b.rows.div_ceil(rows) * blocks_across.value;
+    let args = Tf32CopyArgs { b, copy, transposes, is_independent, blocks_across };
     // SAFETY: the caller's conditions. A copy is small enough for its blocks to number below 2³¹.
-    unsafe { stream.launch(&copy_tf32, blocks_per_matrix.value * batch, args) }
+    unsafe { stream.launch(&copy_tf32, blocks, args) }
 }

@@ -26,7 +26,7 @@ macro_rules! kernels_of {
                 Format::Bf16 => (BF16, (MMA, &residual_bf16::$name)),
                 _ => (&[][..], (SCALAR, &residual_f32::$name)),
             };
-            Kernels { format, hopper, portable, thin: None, reduce: None }
+            Kernels::tiled(format, hopper, portable)
         }
     };
 }

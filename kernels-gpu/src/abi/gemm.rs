@@ -171,7 +171,8 @@ pub struct GemmArgs<L, E> {
 }
 
 /// A GEMM on Hopper, whose `k` is not 0. The kernel is persistent: it has from one cluster to one
-/// for each job, and they share out the jobs.
+/// for each job, and they share out the jobs. Its batch is 1, unless the layout
+/// [allows more](super::Layout::IS_BATCHED_ON_HOPPER).
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct HopperArgs<L, E> {
@@ -195,7 +196,7 @@ pub struct HopperArgs<L, E> {
 }
 
 /// Copies the `B` of a GEMM in TF32 for Hopper's kernel, which needs it rounded and K-major. There is
-/// a block for each [`Self::BLOCK`] of each matrix.
+/// a block for each [`Self::BLOCK`].
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 #[allow(missing_docs)]
@@ -208,7 +209,6 @@ pub struct Tf32CopyArgs {
     /// As for [`HopperArgs::is_independent`].
     pub is_independent: bool,
     pub blocks_across: WideDivisor,
-    pub blocks_per_matrix: WideDivisor,
 }
 
 impl Tf32CopyArgs {

@@ -73,6 +73,13 @@ pub struct Batch {
     pub outer: Option<(u32, u64)>,
 }
 
+impl Batch {
+    /// The dimensions of a map that has this batch, or is of a lone matrix.
+    pub fn rank(batch: Option<Self>) -> u32 {
+        batch.map_or(2, |batch| 3 + u32::from(batch.outer.is_some()))
+    }
+}
+
 impl From<u32> for Batch {
     fn from(matrices: u32) -> Self {
         Self { matrices, outer: None }
@@ -112,6 +119,12 @@ impl TensorMap {
         [batch_index, row, column * (format.size() / 2)]
     }
 
+    /// The coordinates of that position which the maps of a GEMM with layout `L` have.
+    #[inline(always)]
+    pub fn coordinates<L: Layout>(position: &[u32; 3]) -> &[u32] {
+        if L::IS_BATCHED_ON_HOPPER { position } else { &position[1..] }
+    }
+
     /// The address of map number `index` in an array that starts at `first`.
     #[inline(always)]
     pub fn nth(first: u64, index: u32) -> u64 {
@@ -128,6 +141,10 @@ pub trait Layout: Copy + 'static {
     /// Whether only the methods below know that, as for a [`Symmetry`](super::Symmetry). If not,
     /// kernels leave out the code for them.
     const IS_CHOSEN_AT_LAUNCH: bool = false;
+
+    /// Whether Hopper's kernels take a batch of several matrices. If not, their tensor maps have only two
+    /// dimensions, which shortens TMA's latency.
+    const IS_BATCHED_ON_HOPPER: bool = false;
 
     /// Whether `C` is symmetric, so that only its lower triangle of tiles is computed.
     #[inline(always)]

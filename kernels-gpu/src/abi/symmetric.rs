@@ -61,6 +61,7 @@ impl Symmetry {
 impl Layout for Symmetry {
     const MN_MAJOR: [bool; 2] = NT::MN_MAJOR;
     const IS_CHOSEN_AT_LAUNCH: bool = true;
+    const IS_BATCHED_ON_HOPPER: bool = true;
 
     #[inline(always)]
     fn is_triangle(&self) -> bool {

@@ -33,6 +33,13 @@ pub use chosen::{
 /// Threads in a warp.
 pub const WARP_SIZE: u32 = 32;
 
+/// The lane's index, hidden from the optimiser so that what is derived from it is computed again where
+/// it is used. Kept in registers, it would spill.
+#[cfg_attr(gpu, inline(always))]
+pub fn lane_afresh() -> u32 {
+    afresh(thread::thread_idx_x()) % WARP_SIZE
+}
+
 /// The unit in which `wgmma` takes its operands: 64 rows of 128 bytes.
 pub const PANEL_BYTES: u32 = 64 * 128;
 

@@ -4,7 +4,8 @@
 #![allow(improper_ctypes_definitions)]
 
 use crate::abi::*;
-use crate::entry::gemm::{self, mma, reduce::reduce, scalar, thin};
+use crate::entry::gemm::reduce::{reduce, reduce_as_dependent};
+use crate::entry::gemm::{self, mma, scalar, thin};
 use crate::entry::mlp::output_grad::output_grad;
 use crate::kernel::kernels;
 use crate::rules::{Bf16, F16};
@@ -34,15 +35,19 @@ kernels! {
     }
     /// GEMMs in `f32` for a layer with very few outputs.
     thin_f32 {
-        forward(GemmArgs<NT, Activate>) = thin::small_n::<f32, _>, DIRECT;
+        forward(GemmArgs<NT, Activate>) = thin::small_n::<f32, _, false>, DIRECT;
         input_grad(GemmArgs<NN, ActivationGrad>) = thin::small_k::<f32, _>, DIRECT;
         weight_grad(GemmArgs<TN, Identity>) = thin::small_m::<f32, _>, THIN_TEAM_BOUNDS;
     }
     /// GEMMs in `f64` for a layer with very few outputs.
     thin_f64 {
-        forward(GemmArgs<NT, Activate>) = thin::small_n::<f64, _>, DIRECT;
+        forward(GemmArgs<NT, Activate>) = thin::small_n::<f64, _, false>, DIRECT;
         input_grad(GemmArgs<NN, ActivationGrad>) = thin::small_k::<f64, _>, DIRECT;
         weight_grad(GemmArgs<TN, Identity>) = thin::small_m::<f64, _>, THIN_TEAM_BOUNDS;
+    }
+    /// A forward GEMM in TF32 for a layer with very few outputs.
+    thin_tf32 {
+        forward(GemmArgs<NT, Activate>) = thin::small_n::<f32, _, true>, DIRECT;
     }
     /// GEMMs in `f16`, with `mma.sync`.
     mma_f16 {
@@ -142,7 +147,7 @@ kernels! {
     }
     /// The copy of `B` that those GEMMs read.
     hopper_operand {
-        copy_tf32(Tf32CopyArgs) = gemm::hopper::tf32::copy, TF32_COPY;
+        copy_tf32(Tf32CopyArgs) = gemm::hopper::tf32::copy, DIRECT_ON_HOPPER;
     }
     /// The ends of split-K GEMMs in `f32`.
     split_k_f32 {
@@ -167,6 +172,24 @@ kernels! {
         forward(ReduceArgs<Activate>) = reduce::<Bf16, _>, DIRECT;
         input_grad(ReduceArgs<ActivationGrad>) = reduce::<Bf16, _>, DIRECT;
         weight_grad(ReduceArgs<Identity>) = reduce::<Bf16, _>, DIRECT;
+    }
+    /// The ends of split-K GEMMs in TF32 on Hopper.
+    hopper_split_k_f32 {
+        forward(ReduceArgs<Activate>) = reduce_as_dependent::<f32, _>, DIRECT_ON_HOPPER;
+        input_grad(ReduceArgs<ActivationGrad>) = reduce_as_dependent::<f32, _>, DIRECT_ON_HOPPER;
+        weight_grad(ReduceArgs<Identity>) = reduce_as_dependent::<f32, _>, DIRECT_ON_HOPPER;
+    }
+    /// The ends of split-K GEMMs in `f16` on Hopper.
+    hopper_split_k_f16 {
+        forward(ReduceArgs<Activate>) = reduce_as_dependent::<F16, _>, DIRECT_ON_HOPPER;
+        input_grad(ReduceArgs<ActivationGrad>) = reduce_as_dependent::<F16, _>, DIRECT_ON_HOPPER;
+        weight_grad(ReduceArgs<Identity>) = reduce_as_dependent::<F16, _>, DIRECT_ON_HOPPER;
+    }
+    /// The ends of split-K GEMMs in `bf16` on Hopper.
+    hopper_split_k_bf16 {
+        forward(ReduceArgs<Activate>) = reduce_as_dependent::<Bf16, _>, DIRECT_ON_HOPPER;
+        input_grad(ReduceArgs<ActivationGrad>) = reduce_as_dependent::<Bf16, _>, DIRECT_ON_HOPPER;
+        weight_grad(ReduceArgs<Identity>) = reduce_as_dependent::<Bf16, _>, DIRECT_ON_HOPPER;
     }
     /// An MLP's last `dZ`.
     mlp {

@@ -48,9 +48,9 @@ fn tf32_layers_of_several_jobs() {
 
 /// Every input lies halfway between two TF32 numbers.
 #[test]
-fn tf32_ties_round_away_from_zero_with_and_without_a_copy() {
-    for batch in [128, 129] {
-        let case = Case::new(&[256, 132], batch, Precision::Tf32).with(Activation::None);
+fn tf32_ties_round_away_from_zero_with_a_copy_without_one_and_in_a_thin_layer() {
+    for (outputs, batch) in [(132, 129), (132, 128), (3, 129)] {
+        let case = Case::new(&[256, outputs], batch, Precision::Tf32).with(Activation::None);
         let mut inputs = Data::Reals.draw(&case, &mut Values::new(0));
         for value in inputs.values_mut().flatten().filter(|value| **value != 0.0) {
             *value = f32::from_bits((*value as f32).to_bits() & !0x1fff | 0x1000).into();
@@ -69,7 +69,8 @@ fn only_tf32_gemms_that_gain_from_a_copy_take_room_for_one() {
     assert_eq!(extra(&[256, 132], 129, Role::Reserved), 256 * 132 + 32);
     assert_eq!(extra(&[128, 128], 255, Role::Reserved), 0);
     assert_eq!(extra(&[128, 128], 256, Role::Reserved), 128 * 128 + 32);
-    assert_eq!(extra(&[128, 4], 256, Role::Reserved), 128 * 4 + 32);
+    assert_eq!(extra(&[128, 4], 256, Role::Reserved), 0);
+    assert_eq!(extra(&[128, 5], 256, Role::Reserved), 128 * 5 + 32);
     assert_eq!(extra(&[128; 4], 256, Role::Reserved), 2 * 128 * 128 + 32);
     assert_eq!(extra(&[256, 256], 1 << 17, Role::Workspace), 256 << 17);
     assert_eq!(extra(&[256, 256], 1 << 20, Role::Workspace), 64 << 20);

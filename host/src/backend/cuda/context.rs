@@ -1,9 +1,10 @@
 //! A GPU's primary context, and the kernels compiled for it.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsStr;
 use std::ffi::{CStr, CString};
-use std::ptr;
 use std::sync::{Mutex, PoisonError};
+use std::{env, ptr};
 
 use cust::context::ContextHandle;
 use cust::device::DeviceAttribute::{
@@ -25,6 +26,9 @@ use crate::{Error, Result};
 /// CUDA 11.4 has every call that `cust` declares, and reads our PTX.
 const OLDEST_DRIVER: i32 = 11_040;
 const OLDEST_COMPUTE_MAJOR: i32 = 8;
+
+/// The environment variable that turns off Hopper's kernels.
+const PORTABLE: &str = "FUSEDSTEP_PORTABLE";
 
 #[derive(Default)]
 struct Loaded {
@@ -68,6 +72,15 @@ fn check_gpu(name: &str, major: i32, minor: i32) -> Result<()> {
     Ok(())
 }
 
+/// What the value of [`PORTABLE`] says, or why it is refused.
+fn is_portable(value: Option<&OsStr>) -> Result<bool, String> {
+    match value {
+        None => Ok(false),
+        Some(value) if value == "0" || value == "1" => Ok(value == "1"),
+        Some(value) => Err(format!("{PORTABLE} is {value:?}; set it to 0 or 1")),
+    }
+}
+
 impl Context {
     /// The GPU's context, which the first call opens.
     pub fn get(ordinal: u32) -> Result<&'static Self> {
@@ -101,7 +114,8 @@ impl Context {
         let (major, minor) =
             (attribute(ComputeCapabilityMajor)?, attribute(ComputeCapabilityMinor)?);
         check_gpu(&name, major, minor)?;
-        let hopper = Hopper::find((major, minor), version);
+        let is_portable = is_portable(env::var_os(PORTABLE).as_deref()).map_err(no_gpu)?;
+        let hopper = Hopper::find((major, minor), version).filter(|_| !is_portable);
         // `cust` does not know this attribute.
         let (mut cooperative, which) = (0, driver::DEVICE_COOPERATIVE_LAUNCH);
         call!(cuDeviceGetAttribute(&mut cooperative, which, device.as_raw()))?;
@@ -202,5 +216,12 @@ mod tests {
         assert!(driver.contains("CUDA 11.2") && driver.contains("11.4 or later"), "{driver}");
         let gpu = check_gpu("T4", 7, 5).unwrap_err().to_string();
         assert!(gpu.contains("T4") && gpu.contains("7.5") && gpu.contains("8.0 or later"), "{gpu}");
+    }
+
+    #[test]
+    fn the_portable_variable_is_0_or_1() {
+        let read = |value: &str| is_portable(Some(value.as_ref()));
+        assert_eq!([is_portable(None), read("0"), read("1")], [Ok(false), Ok(false), Ok(true)]);
+        assert_eq!(read("no"), Err("FUSEDSTEP_PORTABLE is \"no\"; set it to 0 or 1".into()));
     }
 }

@@ -89,17 +89,23 @@ impl Hopper {
     }
 
     /// The context must be current.
-    pub fn tensor_map(&self, matrix: Matrix, batch: Batch, box_rows: u32) -> Result<TensorMap> {
+    pub fn tensor_map(
+        &self,
+        matrix: Matrix,
+        batch: Option<Batch>,
+        box_rows: u32,
+    ) -> Result<TensorMap> {
         let mut map = AlignedMap(TensorMap::UNUSED);
-        let (outer, outer_stride) = batch.outer.unwrap_or_default();
+        let Batch { matrices, outer } = batch.unwrap_or(1.into());
+        let (outer, outer_stride) = outer.unwrap_or_default();
         // SAFETY: the arrays are as long as a rank of 4 needs, and the address is not followed.
         unsafe {
             (self.encode_tiled)(
                 &mut map,
                 ELEMENTS_OF_2_BYTES,
-                if batch.outer.is_some() { 4 } else { 3 },
+                Batch::rank(batch),
                 matrix.address,
-                &[matrix.columns, matrix.rows, batch.matrices, outer].map(u64::from),
+                &[matrix.columns, matrix.rows, matrices, outer].map(u64::from),
                 &[matrix.pitch, matrix.batch_stride, outer_stride],
                 &[TensorMap::BOX_COLUMNS, box_rows, 1, 1],
                 &[1; 4],

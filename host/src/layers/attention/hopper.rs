@@ -129,7 +129,7 @@ impl Launch<'_> {
             let matrix = Matrix { batch_stride: tensor.head_stride, ..first };
             let batch =
                 Batch { matrices: heads, outer: Some((self.shape.batch, tensor.batch_stride)) };
-            *map = self.stream.device().backend().tensor_map(matrix, batch, box_rows)?;
+            *map = self.stream.device().backend().tensor_map(matrix, Some(batch), box_rows)?;
         }
         Ok(maps)
     }

@@ -28,7 +28,7 @@ fn accumulating(format: Format) -> Kernels<TN, Accumulate> {
         Format::Bf16 => half!(accumulate_hopper_bf16, mma_bf16),
         _ => (&[][..], (SCALAR, &accumulate::scalar_f32)),
     };
-    Kernels { format, hopper, portable, thin: None, reduce: None }
+    Kernels::tiled(format, hopper, portable)
 }
 
 /// A checked call. For every unsafe method: its addresses are live, retained by the stream and

@@ -15,15 +15,16 @@ fn loss_scaling_rescues_gradients_that_autocast_would_lose() -> Result<()> {
     let tiny = 2.0_f64.powi(-30);
     for (scale, expected) in [(1.0, 1.0), (65_536.0, -1.0)] {
         let vars = nn::VarStore::new(GPU);
-        let weight = vars.root().ones("weight", &[8, 8]);
+        // With an odd width cuBLAS cannot store by TMA, which compute-sanitizer's initcheck would miss.
+        let weight = vars.root().ones("weight", &[7, 7]);
         let mut sgd = Optimizer::builder(&vars)
             .group("all", Sgd::new(1.0 / tiny), |_| true)
             .build_with(|options| options.loss_scale(LossScale::fixed(scale)))?;
-        let input = Tensor::ones([2, 8], (Kind::Float, GPU));
+        let input = Tensor::ones([2, 7], (Kind::Float, GPU));
         let output = tch::autocast(true, || input.matmul(&weight));
         assert_eq!(output.kind(), Kind::Half);
         sgd.backward_step(&(output.to_kind(Kind::Float).sum(Kind::Float) * tiny))?;
-        assert_eq!(values(&weight), [expected; 64]);
+        assert_eq!(values(&weight), [expected; 49]);
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use super::tile::{Tile, moved, swapped_if};
 use super::vector::Vector;
 use crate::abi::{Format, Layout, Matrix, VECTOR_BYTES};
 use crate::collective::pack::Pack;
-use crate::device::{Reuse, WARP_SIZE, afresh, global, matrix, shared, thread, warp};
+use crate::device::{Reuse, global, lane_afresh, matrix, shared, thread, warp};
 use crate::rules::Stored;
 use crate::shapes::THREADS;
 
@@ -39,7 +39,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
     /// Where this lane's first pair is in the tile.
     #[cfg_attr(gpu, inline(always))]
     pub fn first_pair(&self) -> [u32; 2] {
-        let lane = afresh(thread::thread_idx_x()) % WARP_SIZE;
+        let lane = lane_afresh();
         moved(self.corner, [lane / 4, lane % 4 * 2])
     }
 

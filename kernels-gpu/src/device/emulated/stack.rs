@@ -18,8 +18,8 @@ pub(super) struct ThreadStack {
 impl ThreadStack {
     /// A machine's stack of this number, if there is memory for it.
     pub fn new(number: usize) -> Option<Self> {
-        // An odd step reaches every line.
-        let unused_bytes = number * 7 * LINE_BYTES % PAGE_BYTES;
+        // An odd step reaches every line. Windows commits only the top page, which must hold the first frame.
+        let unused_bytes = if cfg!(windows) { 0 } else { number * 7 * LINE_BYTES % PAGE_BYTES };
         Some(Self { pages: DefaultStack::new(STACK_BYTES).ok()?, unused_bytes })
     }
 }

@@ -5,7 +5,7 @@
 
 use crate::collective::matrix::accumulator::Accumulator;
 use crate::collective::reduce;
-use crate::device::{WARP_SIZE, afresh, thread};
+use crate::device::{afresh, lane_afresh};
 use crate::rules::attention::{Mask, RunningSoftmax, weight};
 
 /// The lanes that share a row.
@@ -14,16 +14,10 @@ pub const QUAD: u32 = 4;
 /// Something for each of a lane's rows.
 pub type PerRow<V, const M: usize> = [[V; 2]; M];
 
-/// The lane's index, read anew so that what only an edge of the mask needs holds no register.
-#[cfg_attr(gpu, inline(always))]
-fn lane() -> u32 {
-    afresh(thread::thread_idx_x()) % WARP_SIZE
-}
-
 /// Calls `visit` with the number of each of this lane's rows, and the index of that in a [`PerRow`].
 #[cfg_attr(gpu, inline(always))]
 pub fn each_row<const M: usize>(mut visit: impl FnMut(u32, [usize; 2])) {
-    let first = lane() / QUAD;
+    let first = lane_afresh() / QUAD;
     for row in 0..2 * M {
         visit(first + 8 * row as u32, [row / 2, row % 2]);
     }
@@ -37,7 +31,7 @@ pub fn mask_keys<const M: usize, const N: usize>(
     mask: Mask,
     [first_query, first_key]: [u32; 2],
 ) {
-    let own_key = first_key.wrapping_add(lane() % QUAD * 2);
+    let own_key = first_key.wrapping_add(lane_afresh() % QUAD * 2);
     each_row::<M>(|row, at| {
         let seen = mask.keys_seen(first_query + row) as i32 - own_key as i32;
         scores.map_row(at, |by, score| if (by as i32) < seen { score } else { f32::NEG_INFINITY });
@@ -52,7 +46,7 @@ pub fn mask_queries<const M: usize, const N: usize>(
     mask: Mask,
     [first_query, first_key]: [u32; 2],
 ) {
-    let own_query = first_query.wrapping_add(lane() % QUAD * 2);
+    let own_query = first_query.wrapping_add(lane_afresh() % QUAD * 2);
     each_row::<M>(|row, at| {
         let blind = mask.first_query(first_key + row) as i32 - own_query as i32;
         scores.map_row(at, |by, score| if (by as i32) < blind { f32::NEG_INFINITY } else { score });

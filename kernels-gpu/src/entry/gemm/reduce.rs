@@ -4,6 +4,7 @@ use super::epilogue::Epilogue;
 use crate::abi::{Matrix, ReduceArgs, VECTOR_BYTES};
 use crate::collective::matrix::vector::Vector;
 use crate::collective::reduce;
+use crate::device::hopper::dependent_launch;
 use crate::device::thread;
 use crate::rules::{Real, Stored};
 use crate::shapes::THREADS;
@@ -11,6 +12,16 @@ use crate::shapes::THREADS;
 /// Slices that a thread starts reading before it waits for the first.
 const IN_FLIGHT: usize = 4;
 
+/// For Hopper, where it starts up while the GEMM runs, and the next GEMM while it runs.
+pub unsafe fn reduce_as_dependent<T: Stored, E: Epilogue>(args: &ReduceArgs<E>) {
+    dependent_launch::wait_for_earlier();
+    // Only after the wait: an independent kernel that comes next relies on the GEMM having ended.
+    dependent_launch::let_next_start();
+    // SAFETY: the contract.
+    unsafe { reduce::<T, E>(args) }
+}
+
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn reduce<T: Stored, E: Epilogue>(args: &ReduceArgs<E>) {
     let ReduceArgs { partials, output, slices, log2_team, vectors_across, blocks_per_matrix } =
         *args;

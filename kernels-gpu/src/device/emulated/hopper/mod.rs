@@ -8,17 +8,18 @@ use crate::abi::{Batch, Matrix, TensorMap};
 
 std::thread_local! {
     /// Each store's offset, map and corner.
-    pub(super) static STORES: Pending<(u32, u64, [u32; 4])> = const { Pending::new() };
+    pub(super) static STORES: Pending<(u32, u64, Corner)> = const { Pending::new() };
 }
 
 /// What the emulator keeps in a [`TensorMap`].
 ///
 /// # Panics
 /// For a matrix that the driver would refuse.
-pub fn tensor_map(matrix: Matrix, batch: Batch, box_rows: u32) -> TensorMap {
+pub fn tensor_map(matrix: Matrix, batch: Option<Batch>, box_rows: u32) -> TensorMap {
     let Matrix { address, pitch, batch_stride, rows, columns } = matrix;
+    let (rank, batch) = (Batch::rank(batch), batch.unwrap_or(1.into()));
     let (outer, outer_stride) = batch.outer.unwrap_or((1, 0));
-    let extents = [outer, batch.matrices, rows, columns, box_rows].map(u64::from);
+    let extents = [outer, batch.matrices, rows, columns, box_rows, rank].map(u64::from);
     let strides = [pitch, batch_stride, outer_stride];
     let is_valid = |stride: u64| stride.is_multiple_of(16) && stride < 1 << 40;
     assert!(
@@ -27,6 +28,22 @@ pub fn tensor_map(matrix: Matrix, batch: Batch, box_rows: u32) -> TensorMap {
     );
     let mut fields = [address].into_iter().chain(strides).chain(extents);
     TensorMap(core::array::from_fn(|_| fields.next().unwrap_or(0)))
+}
+
+/// Where a box starts in a tensor map.
+#[derive(Clone, Copy)]
+pub(super) struct Corner {
+    rank: u64,
+    /// With zeros for the indices that it was not given.
+    coordinates: [u32; 4],
+}
+
+impl Corner {
+    fn new(given: &[u32]) -> Self {
+        let mut coordinates = [0; 4];
+        coordinates[4 - given.len()..].copy_from_slice(given);
+        Self { rank: given.len() as u64, coordinates }
+    }
 }
 
 /// The hardware's 128-byte swizzle: bits 7 to 9 of an offset flip bits 4 to 6.
@@ -119,7 +136,7 @@ pub mod mbarrier {
 
 /// For every function here, `map` points to a [`tensor_map`] of a live matrix.
 pub mod tma {
-    use super::{STORES, TensorMap, mbarrier, swizzled};
+    use super::{Corner, STORES, TensorMap, mbarrier, swizzled};
     use crate::device::Mbarrier;
     use crate::device::emulated::scheduler::{self, Fault};
 
@@ -128,13 +145,15 @@ pub mod tma {
     unsafe fn each_vector(
         offset: u32,
         map: u64,
-        [outer, matrix, top, left]: [u32; 4],
+        corner: Corner,
         copy: impl Fn(*mut u8, *mut u8, usize),
     ) -> u32 {
         // SAFETY: the module's condition.
         let TensorMap([first, pitch, batch_stride, outer_stride, extents @ ..]) =
             unsafe { (map as *const TensorMap).read() };
-        let [batches, batch, rows, columns, box_rows, ..] = extents;
+        let [batches, batch, rows, columns, box_rows, rank, ..] = extents;
+        assert_eq!(corner.rank, rank, "a corner needs a coordinate for each dimension of its map");
+        let [outer, matrix, top, left] = corner.coordinates;
         let address = first + u64::from(outer) * outer_stride + u64::from(matrix) * batch_stride;
         let rows = if u64::from(outer) < batches && u64::from(matrix) < batch { rows } else { 0 };
         if !offset.is_multiple_of(1024) {
@@ -156,24 +175,12 @@ pub mod tma {
         128 * box_rows as u32
     }
 
-    /// With an outer index of 0, if it has none.
-    fn of_rank_4(corner: &[u32]) -> [u32; 4] {
-        let mut whole = [0; 4];
-        whole[4 - corner.len()..].copy_from_slice(corner);
-        whole
-    }
-
     pub unsafe fn prefetch_map(_: u64) {}
 
-    pub unsafe fn load<const RANK: usize>(
-        offset: u32,
-        map: u64,
-        corner: [u32; RANK],
-        barrier: Mbarrier,
-    ) {
+    pub unsafe fn load(offset: u32, map: u64, corner: &[u32], barrier: Mbarrier) {
         // SAFETY: the module's condition, and a vector has 16 bytes.
         let bytes = unsafe {
-            each_vector(offset, map, of_rank_4(&corner), |vector, global, bytes| {
+            each_vector(offset, map, Corner::new(corner), |vector, global, bytes| {
                 vector.write_bytes(0, 16);
                 vector.copy_from_nonoverlapping(global, bytes);
             })
@@ -183,9 +190,9 @@ pub mod tma {
 
     pub fn fence() {}
 
-    pub unsafe fn store<const RANK: usize>(offset: u32, map: u64, corner: [u32; RANK]) {
+    pub unsafe fn store(offset: u32, map: u64, corner: &[u32]) {
         STORES.with(|stores| {
-            stores.start((offset, map, of_rank_4(&corner)));
+            stores.start((offset, map, Corner::new(corner)));
             stores.commit();
         });
     }
@@ -216,7 +223,7 @@ pub mod cluster {
     pub unsafe fn multicast(
         offset: u32,
         map: u64,
-        corner: [u32; 3],
+        corner: &[u32],
         barrier: Mbarrier,
         _reader: u32,
     ) {

@@ -32,24 +32,28 @@ pub unsafe fn arrive(barrier: Mbarrier) {
 /// Like [`tma::load`](super::tma::load) of a box that both blocks want. Block `reader` of the
 /// two reads it, once, for both.
 #[inline(always)]
-pub unsafe fn multicast(
-    offset: u32,
-    map: u64,
-    [matrix, row, column]: [u32; 3],
-    barrier: Mbarrier,
-    reader: u32,
-) {
+pub unsafe fn multicast(offset: u32, map: u64, corner: &[u32], barrier: Mbarrier, reader: u32) {
     if block_idx_x() % 2 != reader {
         return;
     }
     // SAFETY: the module's conditions.
     unsafe {
-        asm!(
-            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
-            "[{}], [{}, {{{}, {}, {}}}], [{}], {};",
-            in(reg32) address(offset), in(reg64) map, in(reg32) column, in(reg32) row, in(reg32) matrix,
-            in(reg32) address(barrier.0), in(reg16) 0b11_u16,
-            options(nostack),
-        );
+        match *corner {
+            [row, column] => asm!(
+                "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
+                "[{}], [{}, {{{}, {}}}], [{}], {};",
+                in(reg32) address(offset), in(reg64) map, in(reg32) column, in(reg32) row,
+                in(reg32) address(barrier.0), in(reg16) 0b11_u16,
+                options(nostack),
+            ),
+            [matrix, row, column] => asm!(
+                "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
+                "[{}], [{}, {{{}, {}, {}}}], [{}], {};",
+                in(reg32) address(offset), in(reg64) map, in(reg32) column, in(reg32) row, in(reg32) matrix,
+                in(reg32) address(barrier.0), in(reg16) 0b11_u16,
+                options(nostack),
+            ),
+            _ => unreachable!(),
+        }
     }
 }

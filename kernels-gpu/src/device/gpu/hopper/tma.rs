@@ -1,6 +1,6 @@
 //! The Tensor Memory Accelerator, which copies a whole box of a matrix at one thread's request. A
-//! box's corner is its matrix in the batch, its first row and its first column. If the map is of a
-//! batch of batches, the outer index comes before those. A row is an `i32`, and may be negative.
+//! box's corner is its first row and column. If the map is of a batch, the matrix's index comes before
+//! those, and for a batch of batches the outer index comes first. A row is an `i32`, and may be negative.
 //!
 //! For every function here, `map` is the [`address`](crate::device::argument::address) of a
 //! [`TensorMap`](crate::abi::TensorMap), and a box at `offset` is aligned to 1,024 and inside the
@@ -21,15 +21,17 @@ pub unsafe fn prefetch_map(map: u64) {
 
 /// Starts a load that counts its bytes at `barrier`. Nothing uses the box until that phase ends.
 #[inline(always)]
-pub unsafe fn load<const RANK: usize>(
-    offset: u32,
-    map: u64,
-    corner: [u32; RANK],
-    barrier: Mbarrier,
-) {
+pub unsafe fn load(offset: u32, map: u64, corner: &[u32], barrier: Mbarrier) {
     // SAFETY: the module's conditions.
     unsafe {
-        match corner[..] {
+        match *corner {
+            [row, column] => asm!(
+                "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes",
+                "[{}], [{}, {{{}, {}}}], [{}];",
+                in(reg32) address(offset), in(reg64) map, in(reg32) column, in(reg32) row,
+                in(reg32) address(barrier.0),
+                options(nostack),
+            ),
             [matrix, row, column] => asm!(
                 "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes",
                 "[{}], [{}, {{{}, {}, {}}}], [{}];",
@@ -60,10 +62,16 @@ pub fn fence() {
 
 /// Starts a store of what was written before a [`fence`]. The box stays unchanged until [`wait_for_stores`].
 #[inline(always)]
-pub unsafe fn store<const RANK: usize>(offset: u32, map: u64, corner: [u32; RANK]) {
+pub unsafe fn store(offset: u32, map: u64, corner: &[u32]) {
     // SAFETY: the module's conditions.
     unsafe {
-        match corner[..] {
+        match *corner {
+            [row, column] => asm!(
+                "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [{}, {{{}, {}}}], [{}];",
+                "cp.async.bulk.commit_group;",
+                in(reg64) map, in(reg32) column, in(reg32) row, in(reg32) address(offset),
+                options(nostack),
+            ),
             [matrix, row, column] => asm!(
                 "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [{}, {{{}, {}, {}}}], [{}];",
                 "cp.async.bulk.commit_group;",

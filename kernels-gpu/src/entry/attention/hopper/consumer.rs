@@ -175,7 +175,7 @@ impl<T: Stored, const W: usize, const N: usize> Consumer<T, W, N> {
                     let map = TensorMap::nth(self.maps, which as u32);
                     for panel in 0..tile.columns / TensorMap::BOX_COLUMNS {
                         let column = panel * TensorMap::BOX_COLUMNS;
-                        tma::store(tile.at([0, column]), map, [sequence, head, top, column]);
+                        tma::store(tile.at([0, column]), map, &[sequence, head, top, column]);
                     }
                 }
                 warp::sync_warp();

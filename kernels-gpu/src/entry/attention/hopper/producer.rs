@@ -82,7 +82,7 @@ unsafe fn load<T: Stored>(
                 (down * TensorMap::OPERAND_BOX_ROWS, across * TensorMap::BOX_COLUMNS);
             let corner = [sequence, head, (top + row as i32) as u32, column];
             // SAFETY: the caller's conditions.
-            unsafe { tma::load(tile.at([row, column]), map, corner, full) };
+            unsafe { tma::load(tile.at([row, column]), map, &corner, full) };
         }
     }
 }

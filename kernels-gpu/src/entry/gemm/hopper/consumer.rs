@@ -94,7 +94,10 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer
             if adds_row {
                 pairs = Some(row.spread::<T, N>());
                 // This returns at once, but keeps ptxas from moving the shuffles below the next wait.
-                last.wait_until_full();
+                // A small tile has too few of them to repay it.
+                if !shape.is_small() {
+                    last.wait_until_full();
+                }
             }
             wgmma::wait::<0>(&mut accumulator.fragments[0]);
             last.release();

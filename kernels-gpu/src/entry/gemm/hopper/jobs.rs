@@ -27,6 +27,10 @@ pub fn each_job<L: Layout, E>(
         if L::IS_CHOSEN_AT_LAUNCH {
             job.unfold(&args.gemm, shape);
         }
+        if !L::IS_BATCHED_ON_HOPPER {
+            // It is 0 already, but now the compiler knows.
+            job.batch_index = 0;
+        }
         index += thread::grid_dim_x();
         job = work(&job, index);
         if !is_job(schedule, shape, index) {

@@ -39,8 +39,7 @@ pub unsafe fn gemm<T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize
         let ring = Ring::of_gemm::<T>(shape);
         ring.init(thread::thread_idx_x());
         if thread::thread_idx_x() == shape.consumer_warps() * WARP_SIZE {
-            tma::prefetch_map(argument::address(args, offset_of!(HopperArgs<L, E>, a)));
-            tma::prefetch_map(argument::address(args, offset_of!(HopperArgs<L, E>, b)));
+            prefetch_maps(args);
         }
         tma::fence();
         if shape.cluster == 1 {
@@ -64,6 +63,24 @@ pub unsafe fn gemm<T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize
         // A block must not exit while the other block may still arrive at its mbarriers.
         if shape.cluster != 1 {
             cluster::sync();
+        }
+    }
+}
+
+/// Otherwise the first load and the first store would each wait for their tensor map.
+///
+/// # Safety
+/// The contract.
+#[cfg_attr(gpu, inline(always))]
+unsafe fn prefetch_maps<L: Layout, E: Epilogue>(args: &HopperArgs<L, E>) {
+    // SAFETY: the contract, and only the maps that the launch uses are named.
+    let prefetch = |field| unsafe { tma::prefetch_map(argument::address(args, field)) };
+    prefetch(offset_of!(HopperArgs<L, E>, a));
+    prefetch(offset_of!(HopperArgs<L, E>, b));
+    if args.tma_epilogue {
+        prefetch(offset_of!(HopperArgs<L, E>, c));
+        if E::MAY_HAVE_SOURCE && args.gemm.output.epilogue.source().is_present() {
+            prefetch(offset_of!(HopperArgs<L, E>, source));
         }
     }
 }

@@ -62,7 +62,8 @@ unsafe fn load_operand<T: Stored, L: Layout, E>(
         let first = job.corner[which] + index * box_rows;
         let corner = swapped_if(mn_major, [first, step * Tile::<T>::STEP]);
         let offset = tile.start() + index * box_rows * STEP_BYTES;
-        let at = TensorMap::position(T::STORED_AS, job.batch_index, corner);
+        let position = TensorMap::position(T::STORED_AS, job.batch_index, corner);
+        let at = TensorMap::coordinates::<L>(&position);
         // SAFETY: the caller's conditions, and the box is part of the tile.
         unsafe {
             let map = argument::address(args, field);

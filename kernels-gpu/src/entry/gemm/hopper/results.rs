@@ -68,11 +68,11 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
 
     /// Calls `copy` with the offset of each of the tile's panels, and its position in a tensor map.
     #[cfg_attr(gpu, inline(always))]
-    fn each_panel(&self, (batch_index, corner): (u32, [u32; 2]), copy: impl Fn(u32, [u32; 3])) {
+    fn each_panel(&self, (batch_index, corner): (u32, [u32; 2]), copy: impl Fn(u32, &[u32])) {
         for panel in 0..self.tile.columns / Tile::<T>::STEP {
             let at = [0, panel * Tile::<T>::STEP];
             let position = TensorMap::position(T::STORED_AS, batch_index, moved(corner, at));
-            copy(self.tile.at(at), position);
+            copy(self.tile.at(at), TensorMap::coordinates::<L>(&position));
         }
     }
 
@@ -156,11 +156,13 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
     }
 
     /// Whether the staged results are final, and TMA cannot store them only because `C` is unaligned.
+    /// Words leave a row at a time, which would idle most lanes if a row is only one vector long.
     #[cfg_attr(gpu, inline(always))]
     fn leaves_in_words(&self) -> bool {
         let Output { c, epilogue, .. } = &self.args.gemm.output;
         let needs_source = E::BLENDS || epilogue.source().is_present();
-        !needs_source && epilogue.works_in_registers() && !c.is_aligned()
+        let is_wide = c.columns > Vector::<T>::LEN;
+        !needs_source && epilogue.works_in_registers() && !c.is_aligned() && is_wide
     }
 
     #[cfg_attr(gpu, inline(always))]

@@ -15,12 +15,11 @@ const SIDE: u32 = Vector::<f32>::LEN;
 
 pub unsafe fn copy(args: &Tf32CopyArgs) {
     let [rows, columns] = Tf32CopyArgs::BLOCK;
-    let (batch_index, block) = args.blocks_per_matrix.divide(thread::block_idx_x());
-    let (down, across) = args.blocks_across.divide(block);
+    let (down, across) = args.blocks_across.divide(thread::block_idx_x());
     let (rank, squares_across) = (thread::thread_idx_x(), columns / SIDE);
     let in_block = [rank / squares_across * SIDE, rank % squares_across * SIDE];
     let corner = moved([down * rows, across * columns], in_block);
-    let (b, copy) = (args.b.in_batch(batch_index), args.copy.in_batch(batch_index));
+    let (b, copy) = (args.b, args.copy);
     // The GEMM that comes next is not independent, so it may start up at once.
     dependent_launch::let_next_start();
     if !args.is_independent {

@@ -88,8 +88,9 @@ type Sums = Accumulator<1, 8>;
 
 /// What a block has in shared memory, and a warp's place in it.
 ///
-/// Every thread of the block makes each unsafe call, under the launch contract. A method needs the
-/// tiles that it reads to be published, and a barrier since the last use of those that it writes.
+/// Every thread of the block makes each unsafe call, under the launch contract. A barrier separates
+/// two warps' uses of the same elements if either writes, and a warp barrier two lanes'. Products read
+/// only published tiles: the methods that start one publish its operands, except `x` and the parameters.
 struct Block<'a, T, C, const N: usize> {
     args: &'a NarrowBackwardArgs,
     tiles: Tiles<T, N>,
@@ -140,18 +141,18 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
         prefetch(&args.x, top + 2 * stride);
     }
 
-    /// Computes a layer's input from that of the layer below, which the `last` call returned unless it is
-    /// `x`. Rows past the batch become zeros, since the biases alone could make them infinite, and `dW`
-    /// would then be NaN.
+    /// Computes, stages and returns the warp's share of a layer's input. `held` is its share of the input
+    /// of the layer below, unless that is `x`. Rows past the batch become zeros, since the biases alone
+    /// could make them infinite, and `dW` would then be NaN.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn compute_input(&self, layer: usize, top: u32, last: Fragments) -> Fragments {
+    unsafe fn compute_input(&self, layer: usize, top: u32, held: Fragments) -> Fragments {
         let (below, weight) = (layer as u32 - 1, &self.args.layers[layer - 1].weight);
         // SAFETY: the type's conditions.
         unsafe {
             if below != 0 && !Self::HOLDS_ROWS {
                 C::publish();
             }
-            let held = (below != 0 && Self::HOLDS_ROWS).then_some(last);
+            let held = (below != 0 && Self::HOLDS_ROWS).then_some(held);
             let mut z = self.start::<NT>(&self.tiles.input(below), held, below, weight.columns);
             C::finish::<0, 8>(&mut z);
             self.parameters.add_bias(below, self.corner[1], &mut z);
@@ -188,14 +189,14 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
         }
     }
 
-    /// Adds this tile's share of a layer's `dW` and `db`, and stages and returns the gradient of its
-    /// input. It publishes `dZ` itself, of which `last` is the warp's share.
+    /// Adds this tile's share of a layer's `dW` and `db`. `held` is the warp's share of `dZ`. Stages and
+    /// returns its share of the input's gradient, unless that is `dx` and is not wanted.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn go_down(
         &self,
         layer: usize,
         gradients: &mut Gradients<N>,
-        last: Fragments,
+        held: Fragments,
     ) -> Fragments {
         let (index, NarrowBackwardLayer { weight, below, .. }) =
             (layer as u32, &self.args.layers[layer]);
@@ -206,13 +207,13 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
                 C::publish();
                 gradients.start_adding::<T, C>(&dz, &x);
                 gradients.finish_adding::<T, C>(&dz);
-                return last;
+                return held;
             }
             if !Self::HOLDS_ROWS {
                 C::publish();
             }
             let mut dx =
-                self.start::<NN>(&dz, Self::HOLDS_ROWS.then_some(last), index, weight.rows);
+                self.start::<NN>(&dz, Self::HOLDS_ROWS.then_some(held), index, weight.rows);
             if Self::HOLDS_ROWS {
                 C::publish();
             }

@@ -6,20 +6,15 @@ use crate::collective::matrix::accumulator::Accumulator;
 use crate::collective::matrix::tile::{Tile, moved, swapped_if};
 use crate::collective::pack::Pack;
 use crate::device::hopper::{dependent_launch, store_fragments, tma, wgmma};
-use crate::device::{LeftOperand, SharedOperand, WARP_SIZE, afresh, copy, opaque, shared, thread};
+use crate::device::{
+    LeftOperand, SharedOperand, afresh, copy, lane_afresh, opaque, shared, thread,
+};
 use crate::rules::Stored;
 use crate::shapes::STEP_BYTES;
 use crate::shapes::narrow::SIDE;
 
 /// A warp's 16 × 64 elements, as the fragments of `A` for four k-blocks.
 pub type Fragments = [[u32; 4]; 4];
-
-/// The lane's index, hidden from the optimiser so that addresses derived from it are computed again
-/// where they are used. Kept in registers, they would spill.
-#[cfg_attr(gpu, inline(always))]
-pub fn lane() -> u32 {
-    afresh(thread::thread_idx_x()) % WARP_SIZE
-}
 
 /// Rounds a pair to a half type.
 #[cfg_attr(gpu, inline(always))]
@@ -36,7 +31,7 @@ pub fn wait_for_copies() {
 /// What this lane gives `ldmatrix` or `stmatrix` for each k-block of 16 × 64 elements from `corner` on.
 #[cfg_attr(gpu, inline(always))]
 pub fn fragment_offsets<T: Stored>(tile: &Tile<T>, corner: [u32; 2]) -> [u32; 4] {
-    let lane = lane();
+    let lane = lane_afresh();
     let first = moved(corner, [lane % 16, lane / 16 * 8]);
     [0, 16, 32, 48].map(|right| tile.at_from(first, [0, right]))
 }
@@ -158,7 +153,7 @@ impl Cores for Mma {
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn stage<T: Stored>(tile: &Tile<T>, corner: [u32; 2], fragments: Fragments) {
-        let lane = lane();
+        let lane = lane_afresh();
         let first = moved(corner, [lane / 4, lane % 4 * 2]);
         for i in 0..16 {
             let offset = tile.at_from(first, [i % 2 * 8, i / 2 * 8]);
@@ -214,7 +209,7 @@ impl Cores for Wgmma {
     ) {
         let in_weight = |at| swapped_if(L::MN_MAJOR[1], at);
         let starts = [rows.start(), weight.at(in_weight([left, 0]))].map(afresh);
-        // The fence needs the registers to be written by then.
+        // `wgmma` needs these registers written before its fence, and `afresh` makes the compiler do so.
         let held = held.map(|held| held.map(|words| words.map(afresh)));
         // SAFETY: the trait's conditions.
         unsafe {

@@ -36,7 +36,8 @@ impl<const N: usize> Gradients<N> {
     /// Adds the sums of `dz`'s columns, and waits for `dzᵀ·x`.
     ///
     /// # Safety
-    /// As for [`Cores::finish`], and no later product has been started.
+    /// As for [`Cores::finish`], and no later product has been started. `dz` is the tile that
+    /// [`Self::start_adding`] was given, and nothing writes it before the next barrier.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn finish_adding<T: Stored, C: Cores>(&mut self, dz: &Tile<T>) {
         // `db` is the `dW` of an input that is always 1.

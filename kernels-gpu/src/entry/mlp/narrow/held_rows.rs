@@ -3,7 +3,7 @@
 use crate::abi::Matrix;
 use crate::collective::matrix::accumulator::Accumulator;
 use crate::collective::matrix::vector::Vector;
-use crate::device::{Reuse, WARP_SIZE, afresh, opaque, thread};
+use crate::device::{Reuse, afresh, lane_afresh, opaque};
 use crate::rules::Stored;
 use crate::shapes::narrow::WARP_ROWS;
 
@@ -149,10 +149,10 @@ pub fn has_whole_vectors(matrix: &Matrix, top: u32) -> bool {
     matrix.is_aligned() & matrix.columns.is_multiple_of(8) & (top + WARP_ROWS <= matrix.rows)
 }
 
-/// Where this lane's first vector is. It is computed again each time, since kept it would spill.
+/// Where this lane's first vector is.
 #[cfg_attr(gpu, inline(always))]
 fn first_vector(top: u32) -> [u32; 2] {
-    let lane = afresh(thread::thread_idx_x()) % WARP_SIZE;
+    let lane = lane_afresh();
     [top + lane / 4, lane % 4 * 8]
 }
 

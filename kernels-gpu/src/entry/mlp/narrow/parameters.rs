@@ -2,13 +2,12 @@
 
 use core::marker::PhantomData;
 
-use super::cores::lane;
 use super::held_rows::{GROUP, interleaved};
 use crate::abi::Matrix;
 use crate::collective::matrix::accumulator::Accumulator;
 use crate::collective::matrix::tile::Tile;
 use crate::collective::matrix::vector::Vector;
-use crate::device::{Reuse, WARP_SIZE, global, matrix, opaque, shared, thread, warp};
+use crate::device::{Reuse, WARP_SIZE, global, lane_afresh, matrix, opaque, shared, thread, warp};
 use crate::rules::Stored;
 use crate::shapes::THREADS;
 
@@ -81,7 +80,7 @@ impl<T: Stored<Real = f32>> Parameters<T> {
     /// All [`THREADS`] make this call. Those layers are filled, and a barrier follows before any use.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn interleave(&self, depth: u32) {
-        let (across, lane) = (self.width / GROUP, lane());
+        let (across, lane) = (self.width / GROUP, lane_afresh());
         let mut square = thread::thread_idx_x() / WARP_SIZE;
         while opaque(square) < depth * across * across {
             let (layer, index) = (square / (across * across), square % (across * across));
@@ -120,7 +119,7 @@ impl<T: Stored<Real = f32>> Parameters<T> {
         left: u32,
         sums: &mut Accumulator<M, N>,
     ) {
-        let first = self.bias(layer, lane() % 4 * 2) + 4 * left;
+        let first = self.bias(layer, lane_afresh() % 4 * 2) + 4 * left;
         for pair in 0..N / 2 {
             // SAFETY: the caller's conditions.
             let bias = unsafe { shared::load_wide(first + 64 * pair as u32) };
