@@ -169,6 +169,9 @@ pub const THIN_TEAM: u32 = 16;
 /// That kernel passes a vector of each thread's sums through shared memory.
 pub(crate) const THIN_TEAM_BOUNDS: Bounds = Bounds { shared_bytes: THREADS * 16, ..DIRECT };
 
+/// For TF32's thin kernel. With few loads in flight twice the blocks fit, so short rows take fewer waves.
+pub(crate) const THIN_TF32_BOUNDS: Bounds = Bounds { min_blocks: 6, ..DIRECT };
+
 /// The rows of `C` that a thread writes in the thin kernel for a small `k`. With one, finding its
 /// job and reading `B` take longer than the store.
 pub(crate) const THIN_ROWS: u32 = 4;

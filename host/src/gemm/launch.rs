@@ -4,7 +4,7 @@ use fusedstep_kernels::abi::{
     EpilogueArgs, Format, GemmArgs, HopperArgs, Layout, Matrix, Output, Partials, Schedule,
     TensorMap, VECTOR_BYTES,
 };
-use fusedstep_kernels::shapes::STEP_BYTES;
+use fusedstep_kernels::shapes::{STEP_BYTES, TileShape};
 
 use super::kernels::{Kernels, Tiled};
 use super::schedule::Work;
@@ -98,11 +98,14 @@ impl<E: EpilogueArgs> Gemm<E> {
             && k != 0;
         let options = kernels.hopper.iter().filter(|_| suits_hopper);
         let options = options.map(|&(shape, kernel)| (work.schedule(shape), shape, kernel));
+        // TMA is several times slower with a box that lies wholly outside its matrix.
+        let has_empty_box = |shape: TileShape| n + TensorMap::OPERAND_BOX_ROWS <= shape.columns;
+        let best = options.min_by_key(|&((cycles, _), shape, _)| (has_empty_box(shape), cycles));
         // SAFETY: the caller's conditions. Each schedule is for its kernel's tile, and has no more
         // slices than `split_k` has room for. There are whole clusters, and no more than jobs. The
         // results are live, so their tiles number far below 2³¹.
         unsafe {
-            let (schedule, reducer) = match options.min_by_key(|((cycles, _), ..)| *cycles) {
+            let (schedule, reducer) = match best {
                 Some(((_, schedule), shape, kernel)) => {
                     // A second small block on each multiprocessor loads while the first one stores.
                     let resident = work.wave(shape) as u32 * if shape.is_small() { 2 } else { 1 };

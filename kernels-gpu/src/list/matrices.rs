@@ -35,19 +35,19 @@ kernels! {
     }
     /// GEMMs in `f32` for a layer with very few outputs.
     thin_f32 {
-        forward(GemmArgs<NT, Activate>) = thin::small_n::<f32, _, false>, DIRECT;
+        forward(GemmArgs<NT, Activate>) = thin::small_n::<f32, _, 8, false>, DIRECT;
         input_grad(GemmArgs<NN, ActivationGrad>) = thin::small_k::<f32, _>, DIRECT;
         weight_grad(GemmArgs<TN, Identity>) = thin::small_m::<f32, _>, THIN_TEAM_BOUNDS;
     }
     /// GEMMs in `f64` for a layer with very few outputs.
     thin_f64 {
-        forward(GemmArgs<NT, Activate>) = thin::small_n::<f64, _, false>, DIRECT;
+        forward(GemmArgs<NT, Activate>) = thin::small_n::<f64, _, 8, false>, DIRECT;
         input_grad(GemmArgs<NN, ActivationGrad>) = thin::small_k::<f64, _>, DIRECT;
         weight_grad(GemmArgs<TN, Identity>) = thin::small_m::<f64, _>, THIN_TEAM_BOUNDS;
     }
     /// A forward GEMM in TF32 for a layer with very few outputs.
     thin_tf32 {
-        forward(GemmArgs<NT, Activate>) = thin::small_n::<f32, _, true>, DIRECT;
+        forward(GemmArgs<NT, Activate>) = thin::small_n::<f32, _, 2, true>, THIN_TF32_BOUNDS;
     }
     /// GEMMs in `f16`, with `mma.sync`.
     mma_f16 {

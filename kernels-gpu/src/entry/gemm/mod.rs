@@ -9,7 +9,7 @@
 //! | [`hopper`] | `wgmma`, fed by TMA | Aligned half types and TF32 on sm_90a |
 //! | [`mma`] | `mma.sync`, fed by `cp.async` | Half types and TF32 |
 //! | [`scalar`] | Fused multiply-adds, fed by `cp.async` | `f32` and `f64` |
-//! | [`thin`] | Fused multiply-adds, with no tile | The same, when one extent fits in a vector |
+//! | [`thin`] | Fused multiply-adds, with no tile | The same and TF32, when one extent fits in a vector |
 //! | [`reduce`] | | Adding up split-K slices |
 
 mod epilogue;

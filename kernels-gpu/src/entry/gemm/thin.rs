@@ -18,9 +18,11 @@ use crate::shapes::{THIN_ROWS, THIN_TEAM, THREADS, thin};
 /// The teams in a block of [`small_m`].
 const TEAMS: u32 = THREADS / THIN_TEAM;
 
-/// For a small `n`. Each row of `C` has a warp. For `TF32`, it rounds the operands as the tensor cores'
-/// kernels do.
-pub unsafe fn small_n<R: Real, E: Epilogue, const TF32: bool>(args: &GemmArgs<NT, E>) {
+/// For a small `n`. Each row of `C` has a warp, whose lanes each have `IN_FLIGHT` loads under way. For
+/// `TF32`, it rounds the operands as the tensor cores' kernels do.
+pub unsafe fn small_n<R: Real, E: Epilogue, const IN_FLIGHT: usize, const TF32: bool>(
+    args: &GemmArgs<NT, E>,
+) {
     let ((job, [a, b]), len) = (start::<R, NT, E>(args), Vector::<R>::LEN);
     let row = job.corner[0] + thread::thread_idx_x() / WARP_SIZE;
     let mut sums = [R::ZERO; 8];
@@ -34,16 +36,21 @@ pub unsafe fn small_n<R: Real, E: Epilogue, const TF32: bool>(args: &GemmArgs<NT
     // SAFETY: the contract. Every lane shuffles, and the first has the row.
     unsafe {
         let load = |k| [Vector::<R>::load(&a, [row, k])];
-        each_k::<R, 1, 8>(&job, [warp::lane_id() * len, WARP_SIZE * len], load, |k, [of_a]| {
-            let of_a = operand(of_a);
-            for n in 0..len as usize {
-                if (n as u32) < b.rows {
-                    let of_b = operand(Vector::<R>::load(&b, [n as u32, k]).values());
-                    sums[n] =
-                        (0..len as usize).fold(sums[n], |sum, i| of_a[i].mul_add(of_b[i], sum));
+        each_k::<R, 1, IN_FLIGHT>(
+            &job,
+            [warp::lane_id() * len, WARP_SIZE * len],
+            load,
+            |k, [of_a]| {
+                let of_a = operand(of_a);
+                for n in 0..len as usize {
+                    if (n as u32) < b.rows {
+                        let of_b = operand(Vector::<R>::load(&b, [n as u32, k]).values());
+                        sums[n] =
+                            (0..len as usize).fold(sums[n], |sum, i| of_a[i].mul_add(of_b[i], sum));
+                    }
                 }
-            }
-        });
+            },
+        );
         let sums = lanes_of_each(sums, len as usize, WARP_SIZE);
         if warp::lane_id() == 0 {
             deliver::<R, _, _>(args, &job, [row, 0], sums);

@@ -3,7 +3,7 @@
 //! The tensor cores are idle between one job's last `wgmma` and the next job's first. So whatever
 //! does not need the finished sums is done during the main loop, while a step is in flight.
 
-use super::jobs::{each_job, is_job};
+use super::jobs::{each_job, is_job, wait_for_inputs};
 use super::results::{Results, WARP_ROWS};
 use super::step::start_step;
 use crate::abi::{HopperArgs, Layout, NN, NT, TN};
@@ -42,8 +42,15 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer
     /// Runs all of the block's jobs.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn consume(mut self) {
+        let Self { args, shape, .. } = self;
+        // A small tile waits later, in `run`.
+        let wait = || {
+            if !shape.is_small() {
+                wait_for_inputs(args)
+            }
+        };
         // SAFETY: the type's conditions.
-        each_job(self.args, self.shape, |job, next| unsafe { self.run(job, next) });
+        each_job(args, shape, wait, |job, next| unsafe { self.run(job, next) });
         tma::wait_for_stores();
     }
 
@@ -58,20 +65,25 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer
         let mut accumulator = Accumulator::<1, N>::zero([0, 0]);
         let mut sums_of_a = ColumnSums::<T>::new(WARP_ROWS);
         let (mut row, mut next_job) = (RowBroadcast::ZERO, job.clone());
-        // Starts loading the row, and works out the next job. `afresh` keeps both where this is called.
-        let mut look_ahead = || {
+        // `afresh` keeps the work of these two where they are called.
+        let mut start_loading_row = || {
             if adds_row {
                 let (added, left) = (gemm.added_row(job), afresh(corner[1]));
                 // SAFETY: the contract.
                 row = unsafe { RowBroadcast::load::<T>(&added, left, N) };
             }
+        };
+        let mut find_next_job = || {
             if is_job(&gemm.schedule, shape, next) {
                 next_job = Job::new(&gemm.schedule, shape, afresh(next));
             }
         };
-        // A small tile's steps are too short to hide this behind, but its wait for the first is long.
+        // A small tile's steps are too short to hide them behind. Its time is mostly latency, so it does
+        // all that it can while the kernel before it still runs.
         if shape.is_small() {
-            look_ahead();
+            find_next_job();
+            wait_for_inputs(self.args);
+            start_loading_row();
         }
         // SAFETY: the type's conditions. No other warp has these rows of this job. `A` is summed
         // before its stage is released, and the sums are used only after the wait.
@@ -84,7 +96,8 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer
                 }
                 results.send_share(job.steps.end - job.steps.start);
                 if !shape.is_small() && step == job.steps.start {
-                    look_ahead();
+                    start_loading_row();
+                    find_next_job();
                 }
                 if step == source_step {
                     results.start_loading_source(job.batch_index, corner);
@@ -94,10 +107,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer
             if adds_row {
                 pairs = Some(row.spread::<T, N>());
                 // This returns at once, but keeps ptxas from moving the shuffles below the next wait.
-                // A small tile has too few of them to repay it.
-                if !shape.is_small() {
-                    last.wait_until_full();
-                }
+                last.wait_until_full();
             }
             wgmma::wait::<0>(&mut accumulator.fragments[0]);
             last.release();

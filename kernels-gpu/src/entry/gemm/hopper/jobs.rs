@@ -6,7 +6,17 @@ use crate::device::hopper::dependent_launch;
 use crate::device::{afresh, thread};
 use crate::shapes::TileShape;
 
-/// Calls `work` with each of this block's jobs, once the kernels that it depends on have ended.
+/// Waits until the kernels that this one depends on have ended. A warp must call it before it touches
+/// global memory.
+#[cfg_attr(gpu, inline(always))]
+pub fn wait_for_inputs<L, E>(args: &HopperArgs<L, E>) {
+    if !args.is_independent {
+        dependent_launch::wait_for_earlier();
+    }
+}
+
+/// Calls `work` with each of this block's jobs. The first is worked out ahead of `before_first`, which may
+/// [wait](wait_for_inputs).
 ///
 /// `work` is also given the next job's number, and must return that job if there is one. That takes
 /// a chain of divisions, for which a consumer has time only in the middle of its work.
@@ -14,15 +24,12 @@ use crate::shapes::TileShape;
 pub fn each_job<L: Layout, E>(
     args: &HopperArgs<L, E>,
     shape: TileShape,
+    before_first: impl FnOnce(),
     mut work: impl FnMut(&Job, u32) -> Job,
 ) {
     let (schedule, mut index) = (&args.gemm.schedule, thread::block_idx_x());
     let mut job = Job::new(schedule, shape, index);
-    if !args.is_independent {
-        dependent_launch::wait_for_earlier();
-    }
-    // Only after the wait: an independent GEMM that comes next relies on this one having waited.
-    dependent_launch::let_next_start();
+    before_first();
     loop {
         if L::IS_CHOSEN_AT_LAUNCH {
             job.unfold(&args.gemm, shape);

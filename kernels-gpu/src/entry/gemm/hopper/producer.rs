@@ -2,12 +2,12 @@
 
 use core::mem::offset_of;
 
-use super::jobs::each_job;
+use super::jobs::{each_job, wait_for_inputs};
 use crate::abi::{HopperArgs, Layout, TensorMap};
 use crate::collective::matrix::job::Job;
 use crate::collective::matrix::ring::Ring;
 use crate::collective::matrix::tile::{Tile, swapped_if};
-use crate::device::hopper::{cluster, tma};
+use crate::device::hopper::{cluster, dependent_launch, tma};
 use crate::device::{Mbarrier, argument};
 use crate::rules::Stored;
 use crate::shapes::{STEP_BYTES, TileShape};
@@ -20,7 +20,12 @@ pub unsafe fn produce<T: Stored, L: Layout, E>(
     shape: TileShape,
     mut ring: Ring,
 ) {
-    each_job(args, shape, |job, next| {
+    let wait = || {
+        wait_for_inputs(args);
+        // Only after the wait: an independent GEMM that comes next relies on this one having waited.
+        dependent_launch::let_next_start();
+    };
+    each_job(args, shape, wait, |job, next| {
         for step in job.steps.clone() {
             let [a, b] = ring.operands::<T, L>(shape);
             // SAFETY: the caller's conditions. The tiles are the stage's, which is empty in every
