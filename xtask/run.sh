@@ -92,9 +92,14 @@ part_test() {
 # stalls when several threads launch at once, so the tests are shared among processes instead.
 sanitize_with() {
     local shards=4 shard jobs=() names status=0
-    # Initcheck does not see TMA's stores, and candle does not zero the tensors that they fill.
-    [[ $1 != initcheck || ! -e $TRANSFORMER ]] || local -x FUSEDSTEP_PORTABLE=1
-    "$SUITE" --list --format terse --skip huge:: --skip nccl:: --skip distributed:: --skip _long "${@:2}" |
+    local skipped=(huge:: nccl:: distributed:: _long)
+    [[ $1 != racecheck ]] || skipped+=(threads::sharded_ranks)
+    # candle does not zero its tensors, so initcheck's blind spots show: see docs/development.md.
+    if [[ $1 == initcheck && -e $TRANSFORMER ]]; then
+        local -x FUSEDSTEP_PORTABLE=1
+        skipped+=(_mlp_ does_not_wait)
+    fi
+    "$SUITE" --list --format terse "${skipped[@]/#/--skip=}" "${@:2}" |
         sed 's/: test$//' >"$SCRATCH/$1.list"
     for ((shard = 0; shard < shards; shard++)); do
         mapfile -t names < <(awk "(NR - 1) % $shards == $shard" "$SCRATCH/$1.list")

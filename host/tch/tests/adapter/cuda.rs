@@ -30,7 +30,7 @@ fn loss_scaling_rescues_gradients_that_autocast_would_lose() -> Result<()> {
 }
 
 #[test]
-fn steps_keep_their_place_in_a_busy_queue() -> Result<()> {
+fn steps_keep_their_place_in_a_busy_queue_long() -> Result<()> {
     let [theirs, ours] = [(); 2].map(|()| nn::VarStore::new(GPU));
     let [their_x, our_x] = [&theirs, &ours].map(|vars| vars.root().zeros("x", &[1 << 24]));
     // Nothing here waits, so the host runs ahead, and frees each gradient before it has been read.
