@@ -92,7 +92,7 @@ part_test() {
 # stalls when several threads launch at once, so the tests are shared among processes instead.
 sanitize_with() {
     local shards=4 shard jobs=() names status=0
-    local skipped=(huge:: nccl:: distributed:: _long)
+    local skipped=(huge:: nccl:: distributed::)
     [[ $1 != racecheck ]] || skipped+=(threads::sharded_ranks)
     # candle does not zero its tensors, so initcheck's blind spots show: see docs/development.md.
     if [[ $1 == initcheck && -e $TRANSFORMER ]]; then
@@ -100,7 +100,7 @@ sanitize_with() {
         skipped+=(_mlp_ does_not_wait)
     fi
     "$SUITE" --list --format terse "${skipped[@]/#/--skip=}" "${@:2}" |
-        sed 's/: test$//' >"$SCRATCH/$1.list"
+        sed 's/: test$//; /_long$/d' >"$SCRATCH/$1.list"
     for ((shard = 0; shard < shards; shard++)); do
         mapfile -t names < <(awk "(NR - 1) % $shards == $shard" "$SCRATCH/$1.list")
         ((${#names[@]} > 0)) || continue

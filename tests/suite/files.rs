@@ -113,6 +113,7 @@ fn only_a_regular_file_is_loaded() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "slow")]
 fn a_header_that_no_reader_would_take_is_refused_long() {
     let (stream, file) = (stream(), tempfile::NamedTempFile::new().unwrap());
     fs::write(&file, "old").unwrap();

@@ -11,6 +11,7 @@ fn mean(values: &[f64]) -> f64 {
 }
 
 #[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "slow")]
 fn a_quarter_of_a_place_rounds_up_a_quarter_of_the_time_long() {
     const LEN: usize = 1 << 20;
     // With β₁ = 0, `m` is the gradient. Each pattern has a 1 for an element that rounded up.
@@ -59,6 +60,7 @@ fn eight_bit_state_is_right_on_average() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "slow")]
 fn updates_too_small_for_bf16_add_up_long() {
     let (decay, steps) = slow_decay();
     for format in COMPACT {

@@ -88,6 +88,7 @@ fn deep_and_skinny_layers() {
 
 /// In `f32` and `f64`, outputs that fit in 16 bytes have their own kernels.
 #[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "slow")]
 fn thin_layers_of_every_width() {
     for outputs in 1..=5 {
         let shapes = [(&[1100, outputs][..], 9), (&[7, 131, outputs], 1030), (&[2052, outputs], 2)];

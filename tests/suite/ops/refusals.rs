@@ -110,7 +110,7 @@ fn raw_views_that_overlap_what_is_written() -> Outcome {
 }
 
 #[test]
-fn a_list_that_is_too_short_or_too_long() -> Outcome {
+fn a_list_of_the_wrong_length() -> Outcome {
     let stream = stream();
     let mut list = tensors(&stream, DType::F32, &[&[1.0], &[1.0], &[1.0]]);
     let mut plan = plan_for(&stream, &list[..2]);

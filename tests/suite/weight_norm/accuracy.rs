@@ -42,6 +42,7 @@ fn the_last_axis() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "slow")]
 fn a_middle_axis() {
     check_any(60, cut_along(Axis::Keep(1), 3, PACKS));
 }
@@ -92,6 +93,7 @@ fn so_many_rows_that_a_block_sums_several_rounds() -> Outcome {
 
 /// Tall, ragged layers are laid several rows side by side, and the last such row may be short.
 #[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "slow")]
 fn ragged_columns_too_tall_for_the_cache_long() -> Outcome {
     check_each([
         Shape::new(&[18_501, 257], 1, DType::F16),

@@ -1,8 +1,7 @@
 //! A GPU's primary context, and the kernels compiled for it.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::OsStr;
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, OsStr};
 use std::sync::{Mutex, PoisonError};
 use std::{env, ptr};
 
