@@ -28,6 +28,7 @@ pub struct Kernels<L: 'static, E: 'static> {
 
 impl<L, E> Kernels<L, E> {
     /// For a GEMM that is never split, and has no thin kernel.
+    #[cfg(any(feature = "layers", feature = "muon"))]
     pub fn tiled(
         format: Format,
         hopper: &'static [Tiled<HopperArgs<L, E>>],
