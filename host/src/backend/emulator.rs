@@ -46,7 +46,7 @@ impl Backend for Emulator {
         }
     }
 
-    fn tensor_map(&self, matrix: Matrix, batch: Option<Batch>, box_rows: u32) -> Result<TensorMap> {
+    fn tensor_map(&self, matrix: Matrix, batch: Batch, box_rows: u32) -> Result<TensorMap> {
         Ok(emulator::tensor_map(matrix, batch, box_rows))
     }
 

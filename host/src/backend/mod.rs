@@ -62,7 +62,7 @@ pub trait Backend: Send + Sync {
     fn abilities(&self) -> Abilities;
 
     /// Describes an aligned half-precision matrix that is not empty, or a batch of them, to Hopper's TMA.
-    fn tensor_map(&self, matrix: Matrix, batch: Option<Batch>, box_rows: u32) -> Result<TensorMap>;
+    fn tensor_map(&self, matrix: Matrix, batch: Batch, box_rows: u32) -> Result<TensorMap>;
 
     /// Allocates a non-zero number of bytes, aligned to 256, or `None` if there is no room.
     fn allocate(&self, space: Space, bytes: usize) -> Result<Option<u64>>;

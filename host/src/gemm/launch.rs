@@ -1,10 +1,10 @@
 //! Chooses a GEMM's kernel, and launches it.
 
 use fusedstep_kernels::abi::{
-    EpilogueArgs, Format, GemmArgs, HopperArgs, Layout, Matrix, Output, Partials, Schedule,
+    Batch, EpilogueArgs, Format, GemmArgs, HopperArgs, Layout, Matrix, Output, Partials, Schedule,
     TensorMap, VECTOR_BYTES,
 };
-use fusedstep_kernels::shapes::{STEP_BYTES, TileShape};
+use fusedstep_kernels::shapes::STEP_BYTES;
 
 use super::kernels::{Kernels, Tiled};
 use super::schedule::Work;
@@ -96,20 +96,14 @@ impl<E: EpilogueArgs> Gemm<E> {
             && tma_b.is_present()
             && tma_b.is_aligned()
             && k != 0;
-        let options = kernels.hopper.iter().filter(|_| suits_hopper);
-        let options = options.map(|&(shape, kernel)| (work.schedule(shape), shape, kernel));
-        // TMA is several times slower with a box that lies wholly outside its matrix.
-        let has_empty_box = |shape: TileShape| n + TensorMap::OPERAND_BOX_ROWS <= shape.columns;
-        let best = options.min_by_key(|&((cycles, _), shape, _)| (has_empty_box(shape), cycles));
+        let best = work.best_on_hopper(if suits_hopper { kernels.hopper } else { &[] });
         // SAFETY: the caller's conditions. Each schedule is for its kernel's tile, and has no more
         // slices than `split_k` has room for. There are whole clusters, and no more than jobs. The
         // results are live, so their tiles number far below 2³¹.
         unsafe {
             let (schedule, reducer) = match best {
-                Some(((_, schedule), shape, kernel)) => {
-                    // A second small block on each multiprocessor loads while the first one stores.
-                    let resident = work.wave(shape) as u32 * if shape.is_small() { 2 } else { 1 };
-                    let blocks = schedule.jobs().min(resident) * shape.cluster;
+                Some(((shape, kernel), schedule)) => {
+                    let blocks = work.blocks_on_hopper(shape, schedule);
                     let gemm = GemmArgs { b: tma_b, ..args(schedule) };
                     // The launch before it is then the copy, which it reads.
                     let is_independent = self.is_independent && !copies_b;
@@ -165,7 +159,8 @@ fn with_tensor_maps<L: Layout, E: EpilogueArgs>(
     let map = |matrix: Matrix, box_rows| {
         let [.., columns] = TensorMap::position(format, 0, [0, matrix.columns]);
         let matrix = Matrix { columns, ..matrix };
-        let batch = L::IS_BATCHED_ON_HOPPER.then(|| gemm.schedule.batch.into());
+        let batch =
+            if L::IS_BATCHED_ON_HOPPER { Batch::of(gemm.schedule.batch) } else { Batch::LONE };
         stream.device().backend().tensor_map(matrix, batch, box_rows)
     };
     let of_results = |matrix: Matrix| match tma_epilogue && matrix.is_present() {

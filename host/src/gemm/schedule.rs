@@ -1,6 +1,6 @@
 //! Cuts a GEMM into jobs, in the way that a simple model of the GPU says is fastest.
 
-use fusedstep_kernels::abi::{Schedule, TileSet, Triangle, WideDivisor};
+use fusedstep_kernels::abi::{Schedule, TensorMap, TileSet, Triangle, WideDivisor};
 use fusedstep_kernels::shapes::TileShape;
 
 /// What adding up split-K slices costs: the cycles of its launch, and then the partial sums that
@@ -46,8 +46,28 @@ impl Work {
             .fold(filling(0), |best, next| if next.0 < best.0 { next } else { best })
     }
 
+    /// The fastest of Hopper's `kernels`, with its schedule.
+    pub fn best_on_hopper<K: Copy>(
+        self,
+        kernels: &[(TileShape, K)],
+    ) -> Option<((TileShape, K), Schedule)> {
+        // TMA is several times slower with a box that lies wholly outside its matrix.
+        let has_empty_box =
+            |shape: TileShape| self.columns + TensorMap::OPERAND_BOX_ROWS <= shape.columns;
+        let options = kernels.iter().map(|&kernel| (kernel, self.schedule(kernel.0)));
+        let best = options.min_by_key(|&((shape, _), (cycles, _))| (has_empty_box(shape), cycles));
+        best.map(|(kernel, (_, schedule))| (kernel, schedule))
+    }
+
+    /// The blocks of one of Hopper's kernels, which stay resident and take the jobs in turn.
+    pub fn blocks_on_hopper(self, shape: TileShape, schedule: Schedule) -> u32 {
+        // A second small block on each multiprocessor loads while the first one stores.
+        let resident = self.wave(shape) as u32 * if shape.is_small() { 2 } else { 1 };
+        schedule.jobs().min(resident) * shape.cluster
+    }
+
     /// The jobs that fill the GPU once.
-    pub fn wave(self, shape: TileShape) -> u64 {
+    fn wave(self, shape: TileShape) -> u64 {
         (self.multiprocessors * shape.jobs_at_once / shape.cluster).max(1).into()
     }
 
@@ -67,24 +87,44 @@ impl Work {
 
 #[cfg(test)]
 mod tests {
-    use fusedstep_kernels::shapes::HOPPER_LARGE;
+    use fusedstep_kernels::shapes::{HOPPER_LARGE, HOPPER_MEDIUM, HOPPER_TINY};
 
     use super::*;
 
+    const TALL: Work = Work {
+        rows: 1 << 16,
+        columns: 1024,
+        is_triangle: false,
+        steps: 16,
+        batch: 1,
+        max_slices: 1,
+        max_waves: 2,
+        multiprocessors: 132,
+    };
+
     fn slices(rows: u32, steps: u32, batch: u32, max_slices: u32) -> (u32, u32) {
-        let (columns, max_waves, multiprocessors) = (1024, 2, 132);
-        let work = Work {
-            rows,
-            columns,
-            is_triangle: false,
-            steps,
-            batch,
-            max_slices,
-            max_waves,
-            multiprocessors,
-        };
+        let work = Work { rows, steps, batch, max_slices, ..TALL };
         let Schedule { slices, steps_per_slice, .. } = work.schedule(HOPPER_LARGE).1;
         (slices.value, steps_per_slice)
+    }
+
+    #[test]
+    fn a_tile_with_an_empty_box_is_the_last_resort() {
+        let kernels = [(HOPPER_LARGE, "large"), (HOPPER_MEDIUM, "medium"), (HOPPER_TINY, "tiny")];
+        let best = |columns, kernels| Work { columns, ..TALL }.best_on_hopper(kernels).unwrap().0.1;
+        assert_eq!(best(193, &kernels[..]), "large");
+        assert_eq!(best(192, &kernels[..]), "medium");
+        assert_eq!(best(64, &kernels[..]), "tiny");
+        assert_eq!(best(64, &kernels[..2]), "medium");
+    }
+
+    #[test]
+    fn blocks_fill_the_gpu_unless_there_are_fewer_jobs() {
+        let blocks = |work: Work, shape| work.blocks_on_hopper(shape, work.schedule(shape).1);
+        assert_eq!(blocks(TALL, HOPPER_LARGE), 132);
+        assert_eq!(blocks(TALL, HOPPER_TINY), 2 * 132);
+        assert_eq!(blocks(Work { rows: 64, ..TALL }, HOPPER_LARGE), 4 * 2);
+        assert_eq!(blocks(Work { rows: 64, ..TALL }, HOPPER_TINY), 16);
     }
 
     #[test]

@@ -67,22 +67,28 @@ impl Matrix {
 /// The matrices that a [`TensorMap`] describes.
 #[derive(Clone, Copy, Debug)]
 pub struct Batch {
+    /// The map's dimensions, with the rows and columns. Each one costs TMA time.
+    pub rank: u32,
     /// How many lie [`Matrix::batch_stride`] apart.
     pub matrices: u32,
-    /// For a batch of such batches: how many there are, and the bytes from one to the next.
-    pub outer: Option<(u32, u64)>,
+    /// How many such batches there are.
+    pub outer: u32,
+    /// The bytes from one of those to the next.
+    pub outer_stride: u64,
 }
 
 impl Batch {
-    /// The dimensions of a map that has this batch, or is of a lone matrix.
-    pub fn rank(batch: Option<Self>) -> u32 {
-        batch.map_or(2, |batch| 3 + u32::from(batch.outer.is_some()))
-    }
-}
+    /// One matrix, with no index.
+    pub const LONE: Self = Self { rank: 2, matrices: 1, outer: 1, outer_stride: 0 };
 
-impl From<u32> for Batch {
-    fn from(matrices: u32) -> Self {
-        Self { matrices, outer: None }
+    /// Matrices with one index.
+    pub const fn of(matrices: u32) -> Self {
+        Self { rank: 3, matrices, ..Self::LONE }
+    }
+
+    /// `outer` of these, with a second index.
+    pub const fn repeated(self, outer: u32, outer_stride: u64) -> Self {
+        Self { rank: 4, outer, outer_stride, ..self }
     }
 }
 

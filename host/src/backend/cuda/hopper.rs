@@ -89,21 +89,15 @@ impl Hopper {
     }
 
     /// The context must be current.
-    pub fn tensor_map(
-        &self,
-        matrix: Matrix,
-        batch: Option<Batch>,
-        box_rows: u32,
-    ) -> Result<TensorMap> {
+    pub fn tensor_map(&self, matrix: Matrix, batch: Batch, box_rows: u32) -> Result<TensorMap> {
         let mut map = AlignedMap(TensorMap::UNUSED);
-        let Batch { matrices, outer } = batch.unwrap_or(1.into());
-        let (outer, outer_stride) = outer.unwrap_or_default();
+        let Batch { rank, matrices, outer, outer_stride } = batch;
         // SAFETY: the arrays are as long as a rank of 4 needs, and the address is not followed.
         unsafe {
             (self.encode_tiled)(
                 &mut map,
                 ELEMENTS_OF_2_BYTES,
-                Batch::rank(batch),
+                rank,
                 matrix.address,
                 &[matrix.columns, matrix.rows, matrices, outer].map(u64::from),
                 &[matrix.pitch, matrix.batch_stride, outer_stride],

@@ -36,7 +36,7 @@ impl Backend for Cuda {
         self.0.abilities
     }
 
-    fn tensor_map(&self, matrix: Matrix, batch: Option<Batch>, box_rows: u32) -> Result<TensorMap> {
+    fn tensor_map(&self, matrix: Matrix, batch: Batch, box_rows: u32) -> Result<TensorMap> {
         let _current = self.0.enter()?;
         let hopper = self.0.hopper.as_ref().expect("only Hopper's kernels take tensor maps");
         hopper.tensor_map(matrix, batch, box_rows)

@@ -127,9 +127,8 @@ impl Launch<'_> {
         {
             let first = tensor.matrix([0, 0], [positions, self.width]);
             let matrix = Matrix { batch_stride: tensor.head_stride, ..first };
-            let batch =
-                Batch { matrices: heads, outer: Some((self.shape.batch, tensor.batch_stride)) };
-            *map = self.stream.device().backend().tensor_map(matrix, Some(batch), box_rows)?;
+            let batch = Batch::of(heads).repeated(self.shape.batch, tensor.batch_stride);
+            *map = self.stream.device().backend().tensor_map(matrix, batch, box_rows)?;
         }
         Ok(maps)
     }

@@ -4,7 +4,7 @@ use core::marker::PhantomData;
 
 use super::vector::Vector;
 use crate::abi::{Layout, Matrix, VECTOR_BYTES};
-use crate::device::{Reuse, WARP_SIZE, afresh, copy, opaque};
+use crate::device::{Reuse, SharedOperand, WARP_SIZE, afresh, copy, opaque};
 use crate::rules::Stored;
 use crate::shapes::{STEP_BYTES, THREADS, TileShape};
 
@@ -65,6 +65,14 @@ impl<T: Stored> Tile<T> {
     pub fn at_from(&self, first: [u32; 2], by: [u32; 2]) -> u32 {
         let step = Self::new(0, [self.rows, self.columns]).at(by);
         opaque(opaque(self.at(first)) ^ (step % STEP_BYTES)) + step / STEP_BYTES * STEP_BYTES
+    }
+
+    /// The `wgmma` operand that lies a constant `by` rows and columns on from the offset `start`. Both
+    /// are at the corner of a panel, except along `k`.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn operand(&self, start: u32, by: [u32; 2]) -> SharedOperand {
+        let skip = Self::new(0, [self.rows, self.columns]).at(by);
+        SharedOperand { tile: start, skip, panel_bytes: self.rows * STEP_BYTES }
     }
 
     /// Starts filling it from `corner` of `matrix` on, with zeros outside the matrix. It is filled

@@ -26,12 +26,9 @@ pub unsafe fn small_n<R: Real, E: Epilogue, const IN_FLIGHT: usize, const TF32: 
     let ((job, [a, b]), len) = (start::<R, NT, E>(args), Vector::<R>::LEN);
     let row = job.corner[0] + thread::thread_idx_x() / WARP_SIZE;
     let mut sums = [R::ZERO; 8];
-    let operand = |values: Values<R>| match TF32 {
-        true => {
-            let words = Vector::<R>::from_fn(|i| values[i]).words();
-            Vector::<R>::from_words(words.map(matrix::round_to_tf32)).values()
-        }
-        false => values,
+    let operand = |vector: Vector<R>| match TF32 {
+        true => Vector::<R>::from_words(vector.words().map(matrix::round_to_tf32)).values(),
+        false => vector.values(),
     };
     // SAFETY: the contract. Every lane shuffles, and the first has the row.
     unsafe {
@@ -44,7 +41,7 @@ pub unsafe fn small_n<R: Real, E: Epilogue, const IN_FLIGHT: usize, const TF32: 
                 let of_a = operand(of_a);
                 for n in 0..len as usize {
                     if (n as u32) < b.rows {
-                        let of_b = operand(Vector::<R>::load(&b, [n as u32, k]).values());
+                        let of_b = operand(Vector::<R>::load(&b, [n as u32, k]));
                         sums[n] =
                             (0..len as usize).fold(sums[n], |sum, i| of_a[i].mul_add(of_b[i], sum));
                     }
@@ -90,7 +87,8 @@ pub unsafe fn small_m<R: Real, E: Epilogue>(args: &GemmArgs<TN, E>) {
     unsafe {
         let (team, rank) = (thread % TEAMS, thread / TEAMS);
         let load = |k| [Vector::<R>::load(&a, [k, 0]), Vector::load(&b, [k, column_of(team)])];
-        each_k::<R, 2, 4>(&job, [rank, THIN_TEAM], load, |_, [of_a, of_b]| {
+        each_k::<R, 2, 4>(&job, [rank, THIN_TEAM], load, |_, vectors| {
+            let [of_a, of_b] = vectors.map(Vector::values);
             add_multiple(&mut sums_of_a, R::ONE, of_a);
             for m in 0..len {
                 add_multiple(&mut sums[m], of_a[m], of_b);
@@ -149,7 +147,7 @@ fn each_k<R: Real, const VECTORS: usize, const IN_FLIGHT: usize>(
     job: &Job,
     [rank, stride]: [u32; 2],
     load: impl Fn(u32) -> [Vector<R>; VECTORS],
-    mut visit: impl FnMut(u32, [Values<R>; VECTORS]),
+    mut visit: impl FnMut(u32, [Vector<R>; VECTORS]),
 ) {
     let (mut first, end) =
         (job.steps.start * Tile::<R>::STEP + rank, job.steps.end * Tile::<R>::STEP);
@@ -159,7 +157,7 @@ fn each_k<R: Real, const VECTORS: usize, const IN_FLIGHT: usize>(
             from_fn(|i| if k(i) < end { load(k(i)) } else { [Vector::ZERO; VECTORS] });
         for i in 0..IN_FLIGHT {
             if k(i) < end {
-                visit(k(i), vectors[i].map(Vector::values));
+                visit(k(i), vectors[i]);
             }
         }
         first = k(IN_FLIGHT);

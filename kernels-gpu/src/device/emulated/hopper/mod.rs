@@ -15,11 +15,10 @@ std::thread_local! {
 ///
 /// # Panics
 /// For a matrix that the driver would refuse.
-pub fn tensor_map(matrix: Matrix, batch: Option<Batch>, box_rows: u32) -> TensorMap {
+pub fn tensor_map(matrix: Matrix, batch: Batch, box_rows: u32) -> TensorMap {
     let Matrix { address, pitch, batch_stride, rows, columns } = matrix;
-    let (rank, batch) = (Batch::rank(batch), batch.unwrap_or(1.into()));
-    let (outer, outer_stride) = batch.outer.unwrap_or((1, 0));
-    let extents = [outer, batch.matrices, rows, columns, box_rows, rank].map(u64::from);
+    let Batch { rank, matrices, outer, outer_stride } = batch;
+    let extents = [outer, matrices, rows, columns, box_rows, rank].map(u64::from);
     let strides = [pitch, batch_stride, outer_stride];
     let is_valid = |stride: u64| stride.is_multiple_of(16) && stride < 1 << 40;
     assert!(

@@ -8,7 +8,7 @@ use crate::collective::matrix::accumulator::Accumulator;
 use crate::collective::matrix::ring::Ring;
 use crate::collective::matrix::tile::Tile;
 use crate::device::hopper::{is_leader, tma, wgmma};
-use crate::device::{LeftOperand, SharedOperand, afresh, warp};
+use crate::device::{LeftOperand, afresh, warp};
 use crate::rules::Stored;
 use crate::shapes::STEP_BYTES;
 
@@ -92,8 +92,10 @@ impl<T: Stored, const W: usize, const N: usize> Consumer<T, W, N> {
             wgmma::fence();
             for k_block in 0..W as u32 / 2 {
                 let at = [0, 16 * k_block];
-                let operands =
-                    (LeftOperand::Shared(operand(&kept, group_top, at)), operand(&walked, 0, at));
+                let operands = (
+                    LeftOperand::Shared(kept.operand(kept.start() + group_top * STEP_BYTES, at)),
+                    walked.operand(walked.start(), at),
+                );
                 wgmma::start::<NT, N>(
                     T::STORED_AS,
                     operands,
@@ -134,7 +136,7 @@ impl<T: Stored, const W: usize, const N: usize> Consumer<T, W, N> {
         unsafe {
             wgmma::fence();
             for k_block in 0..N / 2 {
-                let rows = operand(&tile, 0, [16 * k_block as u32, 0]);
+                let rows = tile.operand(tile.start(), [16 * k_block as u32, 0]);
                 let operands = (LeftOperand::Registers(weights[k_block]), rows);
                 wgmma::start::<NN, W>(T::STORED_AS, operands, sums, true);
             }
@@ -212,15 +214,5 @@ pub unsafe fn finish_after<const N: usize, const MADE: usize>(
     unsafe {
         stage.wait_until_full();
         finish::<0, N>(result);
-    }
-}
-
-/// The operand that starts at the constant place `at` of a tile, counted from its row `top`.
-#[cfg_attr(gpu, inline(always))]
-fn operand<T: Stored>(tile: &Tile<T>, top: u32, at: [u32; 2]) -> SharedOperand {
-    SharedOperand {
-        tile: tile.start() + top * STEP_BYTES,
-        skip: Tile::<T>::new(0, [tile.rows, tile.columns]).at(at),
-        panel_bytes: tile.rows * STEP_BYTES,
     }
 }

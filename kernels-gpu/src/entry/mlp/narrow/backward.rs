@@ -209,6 +209,7 @@ impl<'a, T: Stored<Real = f32>, C: Cores, const N: usize> Block<'a, T, C, N> {
                 gradients.finish_adding::<T, C>(&dz);
                 return held;
             }
+            // A product of rows that are in registers needs no other warp, so it starts ahead of the barrier.
             if !Self::HOLDS_ROWS {
                 C::publish();
             }

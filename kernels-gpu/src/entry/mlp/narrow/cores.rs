@@ -6,11 +6,8 @@ use crate::collective::matrix::accumulator::Accumulator;
 use crate::collective::matrix::tile::{Tile, moved, swapped_if};
 use crate::collective::pack::Pack;
 use crate::device::hopper::{dependent_launch, store_fragments, tma, wgmma};
-use crate::device::{
-    LeftOperand, SharedOperand, afresh, copy, lane_afresh, opaque, shared, thread,
-};
+use crate::device::{LeftOperand, afresh, copy, lane_afresh, opaque, shared, thread};
 use crate::rules::Stored;
-use crate::shapes::STEP_BYTES;
 use crate::shapes::narrow::SIDE;
 
 /// A warp's 16 × 64 elements, as the fragments of `A` for four k-blocks.
@@ -217,9 +214,9 @@ impl Cores for Wgmma {
             for k_block in 0..rows.columns / 16 {
                 let a = match held {
                     Some(held) => LeftOperand::Registers(held[k_block as usize]),
-                    None => LeftOperand::Shared(operand(rows, starts[0], [0, 16 * k_block])),
+                    None => LeftOperand::Shared(rows.operand(starts[0], [0, 16 * k_block])),
                 };
-                let b = operand(weight, starts[1], in_weight([0, 16 * k_block]));
+                let b = weight.operand(starts[1], in_weight([0, 16 * k_block]));
                 wgmma::start::<L, 8>(T::STORED_AS, (a, b), &mut sums.fragments[0], k_block != 0);
             }
             wgmma::commit();
@@ -238,7 +235,7 @@ impl Cores for Wgmma {
             wgmma::fence();
             for k_block in 0..SIDE / 16 {
                 let down = [16 * k_block, 0];
-                let operands = [operand(dz, starts[0], down), operand(x, starts[1], down)];
+                let operands = [dz.operand(starts[0], down), x.operand(starts[1], down)];
                 wgmma::multiply::<TN, N>(T::STORED_AS, operands, &mut sums.fragments[0]);
             }
             wgmma::commit();
@@ -279,11 +276,8 @@ impl Cores for Wgmma {
                 for m in 0..2 {
                     for k_block in 0..2 * GROUPS {
                         let a = LeftOperand::Registers(rows.as_operand(k_block)[m]);
-                        let b = operand(
-                            weight,
-                            weight.start(),
-                            [SIDE * pair as u32, 16 * k_block as u32],
-                        );
+                        let b = weight
+                            .operand(weight.start(), [SIDE * pair as u32, 16 * k_block as u32]);
                         wgmma::start::<NT, 8>(T::STORED_AS, (a, b), &mut both[m], k_block != 0);
                     }
                     wgmma::commit();
@@ -303,12 +297,4 @@ impl Cores for Wgmma {
             }
         }
     }
-}
-
-/// The operand that lies `by` rows and columns on from the offset `start` in a tile. Both are at the
-/// corner of a panel, except along `k`.
-#[cfg_attr(gpu, inline(always))]
-fn operand<T: Stored>(tile: &Tile<T>, start: u32, by: [u32; 2]) -> SharedOperand {
-    let skip = Tile::<T>::new(0, [tile.rows, tile.columns]).at(by);
-    SharedOperand { tile: start, skip, panel_bytes: tile.rows * STEP_BYTES }
 }
