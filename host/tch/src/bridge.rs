@@ -1,6 +1,5 @@
 //! Lends libtorch's stream and tensors to fusedstep. All the crate's unsafe code is here.
 
-use std::ops::Range;
 use std::sync::LazyLock;
 use std::{fmt, ptr};
 
@@ -87,12 +86,6 @@ impl Bridge {
 impl Loan<'_> {
     pub fn address(&self) -> u64 {
         self.alias.data_ptr() as u64
-    }
-
-    /// The addresses of its bytes.
-    pub fn span(&self) -> Range<u64> {
-        let start = self.address();
-        start..start + (self.layout.len() * self.kind.elt_size_in_bytes()) as u64
     }
 
     /// Loans may share storage. Their views then overlap, and fusedstep refuses to write them.

@@ -20,6 +20,8 @@ pub struct Member {
     followed: Stamp,
     /// Keeps the storage of that time alive, so that no replacement can get the same address.
     followed_storage: Tensor,
+    /// The storage that its gradient was last given. Holding it keeps the address from being reused.
+    pub grad_storage: Option<Tensor>,
 }
 
 /// Changes when libtorch replaces or writes a tensor, but not when our kernels write it.
@@ -49,6 +51,7 @@ impl Member {
                 address: loan.address(),
                 followed: Stamp::of(tensor)?,
                 followed_storage: tensor.f_data()?,
+                grad_storage: None,
             };
             Ok((member, loan))
         };
@@ -83,6 +86,18 @@ impl Member {
             });
         }
         Ok(Some(loan))
+    }
+
+    /// Replaces a gradient that autograd allocated with zeros that nothing else uses. autograd may give
+    /// the same memory to other variables, even another optimizer's, and tch cannot tell us when it has.
+    pub fn unshare_grad(&mut self) -> Result<()> {
+        let mut grad = self.tensor.f_grad()?;
+        if grad.defined() && self.grad_storage.as_ref().map(address_of) != Some(address_of(&grad)) {
+            let zeros = grad.f_detach()?.f_zeros_like()?;
+            grad.f_set_data(&zeros)?;
+            self.grad_storage = Some(zeros);
+        }
+        Ok(())
     }
 
     /// Whether the optimizer keeps master weights or a moving average for it.

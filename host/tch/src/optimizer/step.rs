@@ -1,6 +1,5 @@
 //! From a loss to updated variables.
 
-use std::collections::BTreeSet;
 use std::iter::zip;
 
 use fusedstep::ops::{self, Scale, ScaleTensors};
@@ -10,7 +9,6 @@ use tch::{COptimizer, Kind, Tensor};
 use super::member::{Member, optional_views, views};
 use super::{Optimizer, lend_params};
 use crate::Result;
-use crate::bridge::Loan;
 
 impl<A: GroupSettings> Optimizer<A> {
     /// [Drops](Self::drop_grad) the old gradients, runs the backward pass of the
@@ -71,50 +69,28 @@ impl<A: GroupSettings> Optimizer<A> {
     /// They stay defined, so a variable that the next backward pass does not reach is still decayed
     /// and moved by its momentum. To leave it out, use [`drop_grad`](Self::drop_grad).
     ///
-    /// autograd sometimes gives several variables gradients that share memory. Those are dropped
-    /// instead, since the next backward pass would add each variable's gradient to all of them.
+    /// autograd sometimes gives several variables one gradient's memory. So a gradient that was undefined
+    /// before the last backward pass first gets memory of its own, at the cost of a launch.
     pub fn zero_grad(&mut self) -> Result<()> {
+        // This refuses an unsuitable gradient before any is replaced.
+        self.members.iter().try_for_each(|member| member.lend_grad(&self.bridge).map(drop))?;
+        self.members.iter_mut().try_for_each(Member::unshare_grad)?;
         let Self { members, grad_plan, bridge, .. } = self;
         let grads = members.iter().map(|member| member.lend_grad(bridge));
-        let mut grads = grads.collect::<Result<Vec<_>>>()?;
-        let shared = overlapping(&grads);
-        if !shared.is_empty() {
-            drop_grads(shared.iter().map(|&index| &members[index]))?;
-            shared.into_iter().for_each(|index| grads[index] = None);
-        }
+        let grads = grads.collect::<Result<Vec<_>>>()?;
         Ok(ops::zero(bridge.stream(), grad_plan, optional_views(&grads)?)?)
     }
 
     /// Makes every gradient undefined and frees its memory, with no launch. This is what tch's own
     /// `zero_grad` does, and PyTorch's by default.
     pub fn drop_grad(&mut self) -> Result<()> {
-        drop_grads(&self.members)
-    }
-}
-
-fn drop_grads<'m>(members: impl IntoIterator<Item = &'m Member>) -> Result<()> {
-    // tch can make a gradient undefined only through one of libtorch's optimizers. This one
-    // allocates no state, because it never steps.
-    let mut theirs = COptimizer::sgd(0.0, 0.0, 0.0, 0.0, false)?;
-    members.into_iter().try_for_each(|member| theirs.add_parameters(&member.tensor, 0))?;
-    Ok(theirs.zero_grad()?)
-}
-
-/// The indices of the loans that share memory with another.
-fn overlapping(loans: &[Option<Loan<'_>>]) -> BTreeSet<usize> {
-    let spans = zip(0.., loans).filter_map(|(index, loan)| Some((index, loan.as_ref()?.span())));
-    let mut spans: Vec<_> = spans.filter(|(_, span)| !span.is_empty()).collect();
-    spans.sort_unstable_by_key(|(_, span)| span.start);
-    let mut found = BTreeSet::new();
-    // Of the loans so far, the one that reaches furthest.
-    let (mut furthest, mut end) = (0, 0);
-    for (index, span) in spans {
-        if span.start < end {
-            found.extend([furthest, index]);
+        // tch can make a gradient undefined only through one of libtorch's optimizers. This one
+        // allocates no state, because it never steps.
+        let mut theirs = COptimizer::sgd(0.0, 0.0, 0.0, 0.0, false)?;
+        for member in &mut self.members {
+            theirs.add_parameters(&member.tensor, 0)?;
+            member.grad_storage = None;
         }
-        if span.end > end {
-            (furthest, end) = (index, span.end);
-        }
+        Ok(theirs.zero_grad()?)
     }
-    found
 }

@@ -10,7 +10,7 @@ use crate::support::*;
 on_each_device!(
     unreached_variables_are_left_out_as_in_libtorch,
     zero_grad_zeroes_in_place_and_drop_grad_undefines,
-    zero_grad_drops_gradients_that_share_storage,
+    zero_grad_parts_gradients_that_share_storage,
     micro_batches_add_up,
     frozen_variables_get_no_state,
     a_frozen_variable_ignores_its_old_gradient,
@@ -49,21 +49,28 @@ fn zero_grad_zeroes_in_place_and_drop_grad_undefines(device: Device) -> Result<(
     Ok(())
 }
 
-fn zero_grad_drops_gradients_that_share_storage(device: Device) -> Result<()> {
-    let vars = nn::VarStore::new(device);
-    let [a, b, c] = ["a", "b", "c"].map(|name| vars.root().zeros(name, &[3]));
+fn zero_grad_parts_gradients_that_share_storage(device: Device) -> Result<()> {
+    let stores = [(); 2].map(|()| nn::VarStore::new(device));
+    let [a, b, other] = [(0, "a"), (0, "b"), (1, "other")]
+        .map(|(store, name)| stores[store].root().zeros(name, &[3]));
     let x = pattern(&[1, 3], 0, device);
-    let loss = || ((a.unsqueeze(0) + b.unsqueeze(0)) * &x).sum(Kind::Float) + c.sum(Kind::Float);
-    let mut sgd = Optimizer::new(&vars, Sgd::new(1.0))?;
+    let loss = || ((a.unsqueeze(0) + b.unsqueeze(0) + other.unsqueeze(0)) * &x).sum(Kind::Float);
+    let addresses = || [&a, &b, &other].map(|var| var.grad().data_ptr());
+    let mut optimizers =
+        [Optimizer::new(&stores[0], Sgd::new(1.0))?, Optimizer::new(&stores[1], Sgd::new(1.0))?];
     for _ in 0..2 {
         loss().backward();
-        assert_eq!(a.grad().data_ptr(), b.grad().data_ptr());
-        sgd.step()?;
-        sgd.zero_grad()?;
-        assert!(!a.grad().defined() && !b.grad().defined());
-        assert_eq!(values(&c.grad()), [0.0; 3]);
+        assert_eq!(addresses(), [addresses()[0]; 3]);
+        let mut step =
+            || optimizers.iter_mut().try_for_each(|sgd| sgd.step().and_then(|()| sgd.zero_grad()));
+        step()?;
+        let parted = addresses();
+        loss().backward();
+        step()?;
+        assert_eq!(addresses(), parted);
+        optimizers.iter_mut().try_for_each(Optimizer::drop_grad)?;
     }
-    assert_eq!([&a, &b].map(values), [(); 2].map(|()| values(&(&x * -2.0))));
+    assert_eq!([&a, &b, &other].map(values), [(); 3].map(|()| values(&(&x * -4.0))));
     Ok(())
 }
 
