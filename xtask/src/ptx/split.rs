@@ -53,6 +53,11 @@ fn kernel(rest: &str, entry: &Entry) -> Result<String> {
         writeln!(text, ".reqnctapercluster {}", entry.bounds.cluster)?;
     }
     check_upper_halves(body)?;
+    // The emulator runs launches in turn, so no test there would miss the wait.
+    ensure!(
+        entry.bounds.target != Target::Hopper || body.contains("griddepcontrol.wait"),
+        "it may start before the kernel ahead of it ends; call `dependent_launch::wait_for_earlier`"
+    );
     let argument = format!("{}_param_0", entry.name);
     for line in body.lines() {
         let code = line.split("//").next().unwrap_or_default().trim_end();
@@ -126,6 +131,14 @@ mod tests {
         let text = split("\tbra $L__BB12_3; // why").unwrap();
         assert!(text.contains(".version 7.4\n.target sm_80\n"));
         assert!(text.ends_with(")\n.maxntid 1024\n.minnctapersm 1\n{\nbra $L_3;\n}\n"), "{text}");
+    }
+
+    #[test]
+    fn a_hopper_kernel_must_wait_for_the_one_before() {
+        let text =
+            |body| kernel(&format!(")\n{{\n{body}\n}}"), &list::hopper_operand::copy_tf32.entry);
+        assert!(text("griddepcontrol.wait;").is_ok());
+        assert!(text("ret;").unwrap_err().to_string().contains("wait_for_earlier"));
     }
 
     #[test]

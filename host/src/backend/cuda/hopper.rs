@@ -92,6 +92,7 @@ impl Hopper {
     pub fn tensor_map(&self, matrix: Matrix, batch: Batch, box_rows: u32) -> Result<TensorMap> {
         let mut map = AlignedMap(TensorMap::UNUSED);
         let Batch { rank, matrices, outer, outer_stride } = batch;
+        assert!(rank <= 4, "a tensor map has at most two indices");
         // SAFETY: the arrays are as long as a rank of 4 needs, and the address is not followed.
         unsafe {
             (self.encode_tiled)(
