@@ -38,6 +38,7 @@ macro_rules! wgmma {
     };
     (@widths $type:literal, $n:ident, $($tail:tt)+) => {
         match $n {
+            4 => wgmma!(@asm $type, 32 [1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] $($tail)+),
             8 => wgmma!(@asm $type, 64 [1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23
                 24 25 26 27 28 29 30 31] $($tail)+),
             16 => wgmma!(@asm $type, 128 [1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22
@@ -74,7 +75,7 @@ pub unsafe fn fence() {
     unsafe { asm!("wgmma.fence.sync.aligned;", options(nostack)) };
 }
 
-/// Starts `C += A·Bᵀ` over 16 values of `k`, where `C` is 64 × `8·N`, and `N` is 8, 16, 24 or 32.
+/// Starts `C += A·Bᵀ` over 16 values of `k`, where `C` is 64 × `8·N`, and `N` is 4, 8, 16, 24 or 32.
 /// Each warp holds 16 rows, and `c[n]` is as in [`matrix::multiply`](crate::device::matrix).
 ///
 /// # Safety

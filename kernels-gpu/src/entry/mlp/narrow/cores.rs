@@ -257,7 +257,7 @@ impl Cores for Wgmma {
         }
     }
 
-    /// One `wgmma` covers 16 of each warp's rows, and two groups.
+    /// One `wgmma` covers 16 of each warp's rows, and two groups if `columns` reach both.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn multiply_held<T: Stored, const GROUPS: usize>(
         rows: &HeldRows<GROUPS>,
@@ -266,35 +266,51 @@ impl Cores for Wgmma {
         mut take: impl FnMut(usize, Accumulator<2, 4>),
     ) {
         for pair in 0..GROUPS / 2 {
-            if !is_reached(2 * pair as u32, columns) {
-                continue;
-            }
-            let (rows, mut both) = (rows.pinned(), [[[0.0; 4]; 8]; 2]);
+            let first = 2 * pair;
             // SAFETY: the trait's conditions.
             unsafe {
-                wgmma::fence();
-                for m in 0..2 {
-                    for k_block in 0..2 * GROUPS {
-                        let a = LeftOperand::Registers(rows.as_operand(k_block)[m]);
-                        let b = weight
-                            .operand(weight.start(), [SIDE * pair as u32, 16 * k_block as u32]);
-                        wgmma::start::<NT, 8>(T::STORED_AS, (a, b), &mut both[m], k_block != 0);
-                    }
-                    wgmma::commit();
-                }
-                wgmma::finish::<1>(&mut both[0]);
-                wgmma::finish::<0>(&mut both[1]);
-            }
-            for half in 0..2 {
-                let group = 2 * pair + half;
-                let mut sums = Accumulator::zero([0, GROUP * group as u32]);
-                for i in 0..8 {
-                    sums.fragments[i / 4][i % 4] = both[i / 4][4 * half + i % 4];
-                }
-                if half == 0 || is_reached(group as u32, columns) {
-                    take(group, sums);
+                if is_reached(first as u32 + 1, columns) {
+                    multiply_groups::<T, GROUPS, 8>(rows, weight, first, &mut take);
+                } else if is_reached(first as u32, columns) {
+                    multiply_groups::<T, GROUPS, 4>(rows, weight, first, &mut take);
                 }
             }
         }
+    }
+}
+
+/// Hopper's [`Cores::multiply_held`] for `8·N` columns, from the start of group `first` on.
+///
+/// # Safety
+/// As for that.
+#[cfg_attr(gpu, inline(always))]
+unsafe fn multiply_groups<T: Stored, const GROUPS: usize, const N: usize>(
+    rows: &HeldRows<GROUPS>,
+    weight: &Tile<T>,
+    first: usize,
+    take: &mut impl FnMut(usize, Accumulator<2, 4>),
+) {
+    let (rows, mut both) = (rows.pinned(), [[[0.0; 4]; N]; 2]);
+    // SAFETY: the caller's conditions.
+    unsafe {
+        wgmma::fence();
+        for m in 0..2 {
+            for k_block in 0..2 * GROUPS {
+                let a = LeftOperand::Registers(rows.as_operand(k_block)[m]);
+                let b = weight.operand(weight.start(), [GROUP * first as u32, 16 * k_block as u32]);
+                wgmma::start::<NT, N>(T::STORED_AS, (a, b), &mut both[m], k_block != 0);
+            }
+            wgmma::commit();
+        }
+        wgmma::finish::<1>(&mut both[0]);
+        wgmma::finish::<0>(&mut both[1]);
+    }
+    for index in 0..N / 4 {
+        let group = first + index;
+        let mut sums = Accumulator::zero([0, GROUP * group as u32]);
+        for i in 0..8 {
+            sums.fragments[i / 4][i % 4] = both[i / 4][4 * index + i % 4];
+        }
+        take(group, sums);
     }
 }
