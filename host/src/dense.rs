@@ -30,20 +30,19 @@ pub struct DenseKernels {
     pub weight_grad: Kernels<TN, Identity>,
 }
 
-/// The [`DenseKernels`] in some modules of the kernel list, each of which has all three. One
-/// more module may have a tile for only one of them.
+/// The [`DenseKernels`] in some modules of the kernel list, each of which has all three. Each of
+/// the three may also have a tile of its own, in one more module.
 macro_rules! dense_kernels {
-    ($name:ident: $layout:ident also has $shape:ident: $module:ident; $($modules:tt)+) => {
+    (
+        $(forward also has $shape:ident: $module:ident;)?
+        $(weight_grad also has $grad_shape:ident: $grad_module:ident;)?
+        [$($modules:tt)+]
+    ) => {
         DenseKernels {
-            $name: kernels_named!($name, $layout, $($modules)+, $shape: $module),
-            ..dense_kernels!($($modules)+)
-        }
-    };
-    ($($modules:tt)+) => {
-        DenseKernels {
-            forward: kernels_named!(forward, NT, $($modules)+),
+            forward: kernels_named!(forward, NT, $($modules)+ $(, $shape: $module)?),
             input_grad: kernels_named!(input_grad, NN, $($modules)+),
-            weight_grad: kernels_named!(weight_grad, TN, $($modules)+),
+            weight_grad:
+                kernels_named!(weight_grad, TN, $($modules)+ $(, $grad_shape: $grad_module)?),
         }
     };
 }
@@ -67,27 +66,29 @@ macro_rules! kernels_named {
     };
 }
 
-static F32: DenseKernels = dense_kernels!(F32, split_k_f32, SCALAR: scalar_f32, thin: thin_f32);
-static F64: DenseKernels = dense_kernels!(F64, split_k_f64, SCALAR: scalar_f64, thin: thin_f64);
+static F32: DenseKernels = dense_kernels!([F32, split_k_f32, SCALAR: scalar_f32, thin: thin_f32]);
+static F64: DenseKernels = dense_kernels!([F64, split_k_f64, SCALAR: scalar_f64, thin: thin_f64]);
 static TF32: DenseKernels = {
     let mut kernels = dense_kernels!(
-        forward: NT also has HOPPER_LARGE: hopper_large_tf32;
-        F32, split_k_f32, MMA: mma_tf32; hopper_split_k_f32, HOPPER_TF32: hopper_tf32
+        forward also has HOPPER_LARGE: hopper_large_tf32;
+        [F32, split_k_f32, MMA: mma_tf32; hopper_split_k_f32, HOPPER_TF32: hopper_tf32]
     );
     kernels.forward.thin = Some((shapes::thin::<NT>(THIN_TF32_OUTPUTS), &list::thin_tf32::forward));
     kernels
 };
 static F16: DenseKernels = dense_kernels!(
-    weight_grad: TN also has HOPPER_SQUARE: hopper_square_f16;
-    F16, split_k_f16, MMA: mma_f16; hopper_split_k_f16,
+    forward also has HOPPER_DEEP: hopper_deep_f16;
+    weight_grad also has HOPPER_SQUARE: hopper_square_f16;
+    [F16, split_k_f16, MMA: mma_f16; hopper_split_k_f16,
     HOPPER_LARGE: hopper_large_f16, HOPPER_192: hopper_192_f16, HOPPER_MEDIUM: hopper_medium_f16,
-    HOPPER_SMALL: hopper_small_f16, HOPPER_TINY: hopper_tiny_f16
+    HOPPER_SMALL: hopper_small_f16, HOPPER_TINY: hopper_tiny_f16]
 );
 static BF16: DenseKernels = dense_kernels!(
-    weight_grad: TN also has HOPPER_SQUARE: hopper_square_bf16;
-    Bf16, split_k_bf16, MMA: mma_bf16; hopper_split_k_bf16,
+    forward also has HOPPER_DEEP: hopper_deep_bf16;
+    weight_grad also has HOPPER_SQUARE: hopper_square_bf16;
+    [Bf16, split_k_bf16, MMA: mma_bf16; hopper_split_k_bf16,
     HOPPER_LARGE: hopper_large_bf16, HOPPER_192: hopper_192_bf16, HOPPER_MEDIUM: hopper_medium_bf16,
-    HOPPER_SMALL: hopper_small_bf16, HOPPER_TINY: hopper_tiny_bf16
+    HOPPER_SMALL: hopper_small_bf16, HOPPER_TINY: hopper_tiny_bf16]
 );
 
 impl DenseKernels {

@@ -9,6 +9,9 @@ use crate::kernel::{Bounds, Target};
 /// whole cache line.
 pub const STEP_BYTES: u32 = 128;
 
+/// The most shared memory that Hopper gives a block.
+const HOPPER_SHARED_BYTES: u32 = 227 << 10;
+
 /// Threads in a block of every kernel but the GEMMs on tensor cores.
 pub const THREADS: u32 = 256;
 
@@ -49,8 +52,8 @@ pub const MMA: TileShape = TileShape {
 pub(crate) const MMA_BOUNDS: Bounds = Bounds { threads: 128, ..MMA.portable(2) };
 
 /// With `wgmma`, for large GEMMs: the largest accumulator that registers hold, and so the fewest
-/// loads. A fourth stage would leave no room to stage the results, which TMA stores while the next
-/// tile is computed. A cluster of two blocks reads `B` once for both tiles.
+/// loads. Three stages leave room to stage all the results, which are stored while the next tile is
+/// computed. A cluster of two blocks reads `B` once for both tiles.
 pub const HOPPER_LARGE: TileShape = TileShape {
     rows: 128,
     columns: 256,
@@ -59,6 +62,10 @@ pub const HOPPER_LARGE: TileShape = TileShape {
     jobs_at_once: 1,
     cluster: 2,
 };
+
+/// For a forward GEMM whose results TMA stores. A fourth stage leaves room for only half of them, so the
+/// other half waits in registers. That is up to 12% faster, but slower if the warps have an activation to apply.
+pub const HOPPER_DEEP: TileShape = TileShape { stages: 4, ..HOPPER_LARGE };
 
 /// For widths such as 576, of which large tiles would waste a quarter.
 pub const HOPPER_192: TileShape =
@@ -134,6 +141,11 @@ impl TileShape {
         self.rows == HOPPER_LARGE.rows && self.columns == HOPPER_LARGE.columns
     }
 
+    /// On Hopper, whether it is meant only for results that TMA stores.
+    pub const fn is_deep(self) -> bool {
+        self.columns == HOPPER_DEEP.columns && self.stages == HOPPER_DEEP.stages
+    }
+
     /// The bounds of a Hopper kernel for a half type.
     pub(crate) const fn hopper(self) -> Bounds {
         self.hopper_for(Format::F16)
@@ -151,9 +163,10 @@ impl TileShape {
         }
     }
 
-    /// The columns of results that are staged at once. Rows of over 512 bytes are staged in halves.
+    /// The columns of results that are staged at once: half of them, if the stages leave no room for all.
     pub(crate) const fn staged_columns(self, format: Format) -> u32 {
-        if self.columns * format.size() > 512 { self.columns / 2 } else { self.columns }
+        let bytes = self.stages * self.stage_bytes() + self.rows * self.columns * format.size();
+        if bytes < HOPPER_SHARED_BYTES { self.columns } else { self.columns / 2 }
     }
 
     /// The bytes of the staged results.

@@ -73,6 +73,7 @@ impl<E: EpilogueArgs> Gemm<E> {
             rows: m,
             columns: n,
             is_triangle: layout.is_triangle(),
+            tma_can_store: tma_can_store(output),
             steps: k.div_ceil(STEP_BYTES / size),
             batch,
             max_slices: split_k.max_slices,
@@ -144,6 +145,10 @@ fn thin<L: Layout, E>(
     kernels.thin.filter(|_| fits_a_vector)
 }
 
+fn tma_can_store<E: EpilogueArgs>(Output { c, epilogue, .. }: Output<E>) -> bool {
+    epilogue.suits_tma() && c.is_present() && c.is_aligned() && epilogue.source().is_aligned()
+}
+
 fn with_tensor_maps<L: Layout, E: EpilogueArgs>(
     stream: &Stream,
     format: Format,
@@ -151,11 +156,7 @@ fn with_tensor_maps<L: Layout, E: EpilogueArgs>(
     is_independent: bool,
 ) -> Result<HopperArgs<L, E>> {
     let (c, epilogue) = (gemm.output.c, gemm.output.epilogue);
-    let tma_epilogue = epilogue.suits_tma()
-        && gemm.schedule.slices.value == 1
-        && c.is_present()
-        && c.is_aligned()
-        && epilogue.source().is_aligned();
+    let tma_epilogue = tma_can_store(gemm.output) && gemm.schedule.slices.value == 1;
     let map = |matrix: Matrix, box_rows| {
         let [.., columns] = TensorMap::position(format, 0, [0, matrix.columns]);
         let matrix = Matrix { columns, ..matrix };

@@ -15,6 +15,8 @@ pub struct Work {
     pub columns: u32,
     /// Whether only the tiles on and below the diagonal are computed.
     pub is_triangle: bool,
+    /// Whether TMA can store the results, unless the GEMM is split.
+    pub tma_can_store: bool,
     /// The steps that cover `k`.
     pub steps: u32,
     pub batch: u32,
@@ -55,7 +57,10 @@ impl Work {
         let has_empty_box =
             |shape: TileShape| self.columns + TensorMap::OPERAND_BOX_ROWS <= shape.columns;
         let options = kernels.iter().map(|&kernel| (kernel, self.schedule(kernel.0)));
-        let best = options.min_by_key(|&((shape, _), (cycles, _))| (has_empty_box(shape), cycles));
+        // A deep tile has a large one's cycles, so the way of the results decides between those two.
+        let best = options.min_by_key(|&((shape, _), (cycles, _))| {
+            (has_empty_box(shape), cycles, shape.is_deep() != self.tma_can_store)
+        });
         best.map(|(kernel, (_, schedule))| (kernel, schedule))
     }
 
@@ -87,7 +92,7 @@ impl Work {
 
 #[cfg(test)]
 mod tests {
-    use fusedstep_kernels::shapes::{HOPPER_LARGE, HOPPER_MEDIUM, HOPPER_TINY};
+    use fusedstep_kernels::shapes::{HOPPER_DEEP, HOPPER_LARGE, HOPPER_MEDIUM, HOPPER_TINY};
 
     use super::*;
 
@@ -95,6 +100,7 @@ mod tests {
         rows: 1 << 16,
         columns: 1024,
         is_triangle: false,
+        tma_can_store: true,
         steps: 16,
         batch: 1,
         max_slices: 1,
@@ -116,6 +122,16 @@ mod tests {
         assert_eq!(best(192, &kernels[..]), "medium");
         assert_eq!(best(64, &kernels[..]), "tiny");
         assert_eq!(best(64, &kernels[..2]), "medium");
+    }
+
+    #[test]
+    fn a_deep_tile_is_only_for_results_that_tma_stores() {
+        let [large, deep] = [(HOPPER_LARGE, "large"), (HOPPER_DEEP, "deep")];
+        for kernels in [[large, deep], [deep, large]] {
+            let best = |work: Work| work.best_on_hopper(&kernels).unwrap().0.1;
+            assert_eq!(best(TALL), "deep");
+            assert_eq!(best(Work { tma_can_store: false, ..TALL }), "large");
+        }
     }
 
     #[test]

@@ -217,6 +217,18 @@ fn several_tiles_with_a_shared_operand(device: &Device) {
     );
 }
 
+/// On the emulator each block takes three jobs, of 1, 2 and 4 steps. The right half of a last tile
+/// is partly outside `C`, or wholly.
+fn deep_tiles_that_hold_half_their_results(device: &Device) {
+    let stream = &Stream::new(device).unwrap();
+    let forward = DenseKernels::new(Format::F16, false).forward;
+    let hopper = forward.hopper.chunks(1).find(|kernel| kernel[0].0.is_deep()).unwrap();
+    for extents in [[515, 397, 8], [515, 264, 72], [1030, 136, 200]] {
+        let case = Case { extents, batch: 1, ..BATCH };
+        check(stream, Kernels { hopper, ..forward }, BIAS_AND_RELU, case);
+    }
+}
+
 fn split_batches(device: &Device) {
     check_layouts(device, &[WIDE[0]], Case { extents: [9, 11, 1030], is_split: true, ..BATCH });
     let stream = &Stream::new(device).unwrap();
@@ -257,6 +269,7 @@ macro_rules! on_both_back_ends {
 on_both_back_ends!(
     strided_batches,
     several_tiles_with_a_shared_operand,
+    deep_tiles_that_hold_half_their_results,
     split_batches,
     thin_batches
 );

@@ -73,6 +73,10 @@ kernels! {
         input_grad(HopperArgs<NN, ActivationGrad>) = hopper!(F16, HOPPER_LARGE), HOPPER_LARGE.hopper();
         weight_grad(HopperArgs<TN, Identity>) = hopper!(F16, HOPPER_LARGE), HOPPER_LARGE.hopper();
     }
+    /// A forward GEMM in `f16` on Hopper, in large tiles with a fourth stage.
+    hopper_deep_f16 {
+        forward(HopperArgs<NT, Activate>) = hopper!(F16, HOPPER_DEEP), HOPPER_DEEP.hopper();
+    }
     /// GEMMs in `f16` on Hopper, in tiles 192 wide.
     hopper_192_f16 {
         forward(HopperArgs<NT, Activate>) = hopper!(F16, HOPPER_192), HOPPER_192.hopper();
@@ -106,6 +110,10 @@ kernels! {
         forward(HopperArgs<NT, Activate>) = hopper!(Bf16, HOPPER_LARGE), HOPPER_LARGE.hopper();
         input_grad(HopperArgs<NN, ActivationGrad>) = hopper!(Bf16, HOPPER_LARGE), HOPPER_LARGE.hopper();
         weight_grad(HopperArgs<TN, Identity>) = hopper!(Bf16, HOPPER_LARGE), HOPPER_LARGE.hopper();
+    }
+    /// A forward GEMM in `bf16` on Hopper, in large tiles with a fourth stage.
+    hopper_deep_bf16 {
+        forward(HopperArgs<NT, Activate>) = hopper!(Bf16, HOPPER_DEEP), HOPPER_DEEP.hopper();
     }
     /// GEMMs in `bf16` on Hopper, in tiles 192 wide.
     hopper_192_bf16 {

@@ -165,6 +165,7 @@ networks! {
     split_tf32_gemms_beside_copies: &[2056, 2056, 2056, 136], 260, Tf32 as f32;
     the_widest_fused_layers: &[128, 128, 120, 128], 70_001, F16 as f16;
     partial_tiles: &[1000, 2056, 776], 5003, Bf16 as bf16;
+    jobs_of_one_and_two_steps: &[56, 1000, 120, 1000], 20_003, F16 as f16;
     ragged_rows: &[479, 1023, 509, 3], 8191, F16 as f16;
     one_output: &[1024, 1], 32_771, Bf16 as bf16;
 }

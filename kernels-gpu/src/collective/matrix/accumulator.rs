@@ -39,8 +39,7 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
     /// Where this lane's first pair is in the tile.
     #[cfg_attr(gpu, inline(always))]
     pub fn first_pair(&self) -> [u32; 2] {
-        let lane = lane_afresh();
-        moved(self.corner, [lane / 4, lane % 4 * 2])
+        moved(self.corner, first_pair())
     }
 
     /// Replaces each of this lane's pairs. `change` is also told how far it is from the first pair.
@@ -311,6 +310,13 @@ impl<const M: usize, const N: usize> Accumulator<M, N> {
         }
         of_a
     }
+}
+
+/// Where this lane's first pair is in a fragment.
+#[cfg_attr(gpu, inline(always))]
+pub fn first_pair() -> [u32; 2] {
+    let lane = lane_afresh();
+    [lane / 4, lane % 4 * 2]
 }
 
 /// The fragments of `A` for one k-block, in `16·M` rows from `top` on.

@@ -11,4 +11,4 @@ pub mod row_broadcast;
 pub mod tile;
 pub mod unaligned;
 pub mod vector;
-mod warp_rows;
+pub mod warp_rows;

@@ -1,7 +1,7 @@
 //! On Hopper, a warp has 16 whole rows of a tile. This moves them between its accumulator and shared
 //! memory, for a half type two fragments to an instruction (`ldmatrix` and `stmatrix`).
 
-use super::accumulator::Accumulator;
+use super::accumulator::{Accumulator, first_pair};
 use super::tile::Tile;
 use super::vector::Vector;
 use crate::device::{afresh, hopper, matrix, shared, warp};
@@ -56,25 +56,70 @@ impl<const N: usize> Accumulator<1, N> {
         (tile, left): (&Tile<T>, u32),
         round: impl Fn([f32; 2]) -> [u32; 4],
     ) {
-        let (first_vector, first_pair) = (first_vector(), self.first_pair());
-        for column in (0..tile.columns / 16).map(|index| 16 * index) {
-            let mut words = [0; 4];
-            for pair in 0..4 {
-                let four = self.fragments[0][(left + column) as usize / 8 + pair / 2];
-                let rounded = round([four[pair % 2 * 2], four[pair % 2 * 2 + 1]]);
-                words[pair] = rounded[0];
-                if !T::STORED_AS.is_half() {
-                    let offset = tile.at_from(first_pair, place_of(pair as u32, column));
-                    // SAFETY: the conditions above, and each pair has one lane.
-                    unsafe {
-                        (0..2).for_each(|i| shared::store(offset + 4 * i, rounded[i as usize]))
-                    };
-                }
+        // SAFETY: the conditions above.
+        unsafe { stage_pairs((tile, left), |n, half| round(self.pair(n, half))) }
+    }
+
+    /// Rounds the sums to a half type, as [`Self::stage_rows`] would.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn round_rows(&self, round: impl Fn([f32; 2]) -> [u32; 4]) -> RoundedRows<N> {
+        let mut rounded = RoundedRows::ZERO;
+        for n in 0..N {
+            for half in 0..2 {
+                rounded.0[n][half] = round(self.pair(n, half))[0];
             }
-            if T::STORED_AS.is_half() {
-                // SAFETY: the conditions above.
-                unsafe { hopper::store_fragments(tile.at_from(first_vector, [0, column]), words) };
+        }
+        rounded
+    }
+
+    /// This lane's pair in the upper or lower `half` of fragment `n`.
+    #[cfg_attr(gpu, inline(always))]
+    fn pair(&self, n: usize, half: usize) -> [f32; 2] {
+        [self.fragments[0][n][2 * half], self.fragments[0][n][2 * half + 1]]
+    }
+}
+
+/// A warp's rows in a half type, with a word for each pair. Only those that are staged take registers.
+pub struct RoundedRows<const N: usize>([[u32; 2]; N]);
+
+impl<const N: usize> RoundedRows<N> {
+    pub const ZERO: Self = Self([[0; 2]; N]);
+
+    /// Fills `tile` with the results from column `left` on.
+    ///
+    /// # Safety
+    /// As for [`Accumulator::stage_rows`].
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn stage<T: Stored>(&self, (tile, left): (&Tile<T>, u32)) {
+        // SAFETY: the caller's conditions.
+        unsafe { stage_pairs((tile, left), |n, half| [self.0[n][half]; 4]) }
+    }
+}
+
+/// Fills `tile` with the pairs from column `left` on. `words_of` is given a fragment's number and half.
+///
+/// # Safety
+/// As for [`Accumulator::stage_rows`].
+#[cfg_attr(gpu, inline(always))]
+unsafe fn stage_pairs<T: Stored>(
+    (tile, left): (&Tile<T>, u32),
+    words_of: impl Fn(usize, usize) -> [u32; 4],
+) {
+    let (first_vector, first_pair) = (first_vector(), first_pair());
+    for column in (0..tile.columns / 16).map(|index| 16 * index) {
+        let mut words = [0; 4];
+        for pair in 0..4 {
+            let rounded = words_of((left + column) as usize / 8 + pair / 2, pair % 2);
+            words[pair] = rounded[0];
+            if !T::STORED_AS.is_half() {
+                let offset = tile.at_from(first_pair, place_of(pair as u32, column));
+                // SAFETY: the caller's conditions, and each pair has one lane.
+                unsafe { (0..2).for_each(|i| shared::store(offset + 4 * i, rounded[i as usize])) };
             }
+        }
+        if T::STORED_AS.is_half() {
+            // SAFETY: the caller's conditions.
+            unsafe { hopper::store_fragments(tile.at_from(first_vector, [0, column]), words) };
         }
     }
 }

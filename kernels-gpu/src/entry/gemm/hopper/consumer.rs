@@ -3,6 +3,8 @@
 //! The tensor cores are idle between one job's last `wgmma` and the next job's first. So whatever
 //! does not need the finished sums is done during the main loop, while a step is in flight.
 
+use core::mem::replace;
+
 use super::jobs::{each_job, is_job, wait_for_inputs};
 use super::results::{Results, WARP_ROWS};
 use super::step::start_step;
@@ -13,6 +15,7 @@ use crate::collective::matrix::job::Job;
 use crate::collective::matrix::ring::Ring;
 use crate::collective::matrix::row_broadcast::RowBroadcast;
 use crate::collective::matrix::tile::{Tile, moved};
+use crate::collective::matrix::warp_rows::RoundedRows;
 use crate::device::afresh;
 use crate::device::hopper::{tma, wgmma};
 use crate::entry::gemm::epilogue::Epilogue;
@@ -49,14 +52,15 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer
                 wait_for_inputs(args)
             }
         };
+        let mut held = RoundedRows::ZERO;
         // SAFETY: the type's conditions.
-        each_job(args, shape, wait, |job, next| unsafe { self.run(job, next) });
+        each_job(args, shape, wait, |job, next| unsafe { self.run(job, next, &mut held) });
         tma::wait_for_stores();
     }
 
-    /// Returns job number `next`, if there is one.
+    /// Returns job number `next`, if there is one. `held` carries a deep tile's results from one job to the next.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn run(&mut self, job: &Job, next: u32) -> Job {
+    unsafe fn run(&mut self, job: &Job, next: u32, held: &mut RoundedRows<N>) -> Job {
         let (gemm, shape) = (&self.args.gemm, self.shape);
         let epilogue = &gemm.output.epilogue;
         let corner = moved(job.corner, [self.warp * WARP_ROWS, 0]);
@@ -65,6 +69,8 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer
         let mut accumulator = Accumulator::<1, N>::zero([0, 0]);
         let mut sums_of_a = ColumnSums::<T>::new(WARP_ROWS);
         let (mut row, mut next_job) = (RowBroadcast::ZERO, job.clone());
+        // Taking them out frees their registers for the end of the job.
+        let last_results = replace(held, RoundedRows::ZERO);
         // `afresh` keeps the work of these two where they are called.
         let mut start_loading_row = || {
             if adds_row {
@@ -94,7 +100,8 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer
                     sums_of_a.add(a);
                     tma::fence();
                 }
-                results.send_share(job.steps.end - job.steps.start);
+                let steps = job.steps.end - job.steps.start;
+                results.send_share(step - job.steps.start, steps, &last_results);
                 if !shape.is_small() && step == job.steps.start {
                     start_loading_row();
                     find_next_job();
@@ -122,7 +129,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer
                 accumulator.store(&gemm.partial_c(job), corner);
             } else if !epilogue.suspend(&mut accumulator, corner) {
                 let is_last = !is_job(&gemm.schedule, shape, next);
-                self.results.stage(accumulator, (job.batch_index, corner), is_last);
+                self.results.stage(accumulator, (job.batch_index, corner), is_last, held);
             }
         }
         next_job

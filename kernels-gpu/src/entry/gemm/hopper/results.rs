@@ -3,6 +3,9 @@
 //! If the epilogue suits TMA, that stores the tile. Otherwise the warp applies the epilogue and stores
 //! the tile itself. A slow epilogue, such as an activation, would keep the tensor cores waiting. So its
 //! results leave late, during the steps of the next job, in rounds of one vector to a lane.
+//!
+//! A [deep](TileShape::is_deep) tile stages half of its results at a time. The right half waits in
+//! registers until the middle of the next job, when TMA has long finished with the left.
 
 use core::mem::offset_of;
 
@@ -12,6 +15,7 @@ use crate::collective::matrix::ring::Ring;
 use crate::collective::matrix::tile::{Team, Tile, moved};
 use crate::collective::matrix::unaligned::Words;
 use crate::collective::matrix::vector::Vector;
+use crate::collective::matrix::warp_rows::RoundedRows;
 use crate::device::hopper::{is_leader, mbarrier, tma};
 use crate::device::{Mbarrier, WARP_SIZE, afresh, argument, opaque, warp};
 use crate::entry::gemm::epilogue::Epilogue;
@@ -43,6 +47,8 @@ pub struct Results<'a, T, L, E> {
     place: [u32; 3],
     /// The rounds that they still need. TMA takes them all at once.
     rounds: u32,
+    /// Whether half of the late results wait in registers, where a pair takes one word.
+    holds_half: bool,
 }
 
 impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
@@ -56,6 +62,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
             may_leave_late: E::MAY_BE_SLOW && !shape.is_small(),
             place: [0; 3],
             rounds: 0,
+            holds_half: E::MAY_BE_SLOW && T::STORED_AS.is_half() && shape.is_deep(),
         }
     }
 
@@ -98,13 +105,14 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
     }
 
     /// Puts a job's results in the tile, after as much of the epilogue as works in registers, and sends
-    /// them unless they can leave during the next job.
+    /// them unless they can leave during the next job. A deep tile then leaves them in `held` too.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn stage<const N: usize>(
         &mut self,
         mut accumulator: Accumulator<1, N>,
         (batch_index, corner): (u32, [u32; 2]),
         is_last_job: bool,
+        held: &mut RoundedRows<N>,
     ) {
         const { assert!(!E::MAY_HAVE_SOURCE || T::STORED_AS.is_half() || N <= 16, "no room") };
         let (epilogue, tile) = (&self.args.gemm.output.epilogue, &self.tile);
@@ -125,7 +133,15 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
                 }
             }
         }
-        // A large tile of `f32` is staged in halves.
+        if self.holds_half && self.args.tma_epilogue && !is_last_job {
+            epilogue.with_encoding::<T>(true, |encode| *held = accumulator.round_rows(encode));
+            // SAFETY: the type's conditions.
+            return unsafe {
+                self.stage_held(held, 0);
+                self.postpone((batch_index, corner))
+            };
+        }
+        // A deep tile, or a large one of `f32`, is staged in halves.
         let parts = 8 * N as u32 / tile.columns;
         for part in 0..parts {
             let left = part * self.tile.columns;
@@ -148,11 +164,23 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
         }
     }
 
-    /// Rounds store whole vectors, so they need aligned matrices.
+    /// Fills the tile with the held results from column `left` on, once TMA has read what it had.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn stage_held<const N: usize>(&self, held: &RoundedRows<N>, left: u32) {
+        tma::wait_for_stores();
+        // SAFETY: the type's conditions, and a warp barrier follows the leader's wait.
+        unsafe {
+            warp::sync_warp();
+            held.stage((&self.tile, left));
+        }
+    }
+
+    /// Rounds store whole vectors, so they need aligned matrices. A deep tile has none.
     #[cfg_attr(gpu, inline(always))]
     fn can_leave_late(&self) -> bool {
         let output = &self.args.gemm.output;
-        self.may_leave_late && output.c.is_aligned() && output.epilogue.by_product().is_aligned()
+        let has_rounds = self.may_leave_late && !self.holds_half;
+        has_rounds && output.c.is_aligned() && output.epilogue.by_product().is_aligned()
     }
 
     /// Whether the staged results are final, and TMA cannot store them only because `C` is unaligned.
@@ -211,13 +239,32 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
         unsafe { warp::sync_warp() };
     }
 
-    /// Call it in each of a job's `steps`, by the end of which the last job's results have left.
+    /// Call it in each of a job's `steps`, counted from 0. By their end the last job's results have left.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn send_share(&mut self, steps: u32) {
+    pub unsafe fn send_share<const N: usize>(
+        &mut self,
+        step: u32,
+        steps: u32,
+        held: &RoundedRows<N>,
+    ) {
         if !self.may_leave_late || self.rounds == 0 {
             return;
         }
         let [batch_index, corner @ ..] = self.place;
+        if self.holds_half {
+            let half = self.tile.columns;
+            // SAFETY: the type's conditions. The left half is sent before the right replaces it.
+            return unsafe {
+                if step == 0 {
+                    self.send_by_tma((batch_index, corner.map(afresh)));
+                }
+                if step == steps / 2 {
+                    self.rounds = 0;
+                    self.stage_held(held, half);
+                    self.send_by_tma((batch_index, moved(corner.map(afresh), [0, half])));
+                }
+            };
+        }
         if self.args.tma_epilogue {
             self.rounds = 0;
             // SAFETY: the type's conditions.
