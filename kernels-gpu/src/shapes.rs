@@ -63,8 +63,8 @@ pub const HOPPER_LARGE: TileShape = TileShape {
     cluster: 2,
 };
 
-/// For a forward GEMM whose results TMA stores. A fourth stage leaves room for only half of them, so the
-/// other half waits in registers. That is up to 12% faster, but slower if the warps have an activation to apply.
+/// For a forward GEMM whose results TMA stores. A fourth stage leaves room for only half of the results, so
+/// the rest wait in registers. That is up to 12% faster, but slower with a smooth activation.
 pub const HOPPER_DEEP: TileShape = TileShape { stages: 4, ..HOPPER_LARGE };
 
 /// For widths such as 576, of which large tiles would waste a quarter.

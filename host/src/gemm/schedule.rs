@@ -57,9 +57,10 @@ impl Work {
         let has_empty_box =
             |shape: TileShape| self.columns + TensorMap::OPERAND_BOX_ROWS <= shape.columns;
         let options = kernels.iter().map(|&kernel| (kernel, self.schedule(kernel.0)));
-        // A deep tile has a large one's cycles, so the way of the results decides between those two.
-        let best = options.min_by_key(|&((shape, _), (cycles, _))| {
-            (has_empty_box(shape), cycles, shape.is_deep() != self.tma_can_store)
+        // A deep tile has a large one's cycles, so whether TMA stores the results decides between them.
+        let best = options.min_by_key(|&((shape, _), (cycles, schedule))| {
+            let tma_stores = self.tma_can_store && schedule.slices.value == 1;
+            (has_empty_box(shape), cycles, shape.is_deep() != tma_stores)
         });
         best.map(|(kernel, (_, schedule))| (kernel, schedule))
     }
@@ -131,6 +132,7 @@ mod tests {
             let best = |work: Work| work.best_on_hopper(&kernels).unwrap().0.1;
             assert_eq!(best(TALL), "deep");
             assert_eq!(best(Work { tma_can_store: false, ..TALL }), "large");
+            assert_eq!(best(Work { rows: 1024, steps: 512, max_slices: 8, ..TALL }), "large");
         }
     }
 

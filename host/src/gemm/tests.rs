@@ -217,8 +217,8 @@ fn several_tiles_with_a_shared_operand(device: &Device) {
     );
 }
 
-/// On the emulator each block takes three jobs, of 1, 2 and 4 steps. The right half of a last tile
-/// is partly outside `C`, or wholly.
+/// The jobs of these GEMMs have 1, 2 and 4 steps, and the right half of a last tile is partly or wholly
+/// outside `C`. A block takes several jobs only on the emulator; the suite's `mlp/large.rs` fills a GPU.
 fn deep_tiles_that_hold_half_their_results(device: &Device) {
     let stream = &Stream::new(device).unwrap();
     let forward = DenseKernels::new(Format::F16, false).forward;

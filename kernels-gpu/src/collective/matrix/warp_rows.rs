@@ -79,13 +79,13 @@ impl<const N: usize> Accumulator<1, N> {
     }
 }
 
-/// A warp's rows in a half type, with a word for each pair. Only those that are staged take registers.
+/// A warp's rows in a half type, with a word for each pair. Words that nothing will read take no registers.
 pub struct RoundedRows<const N: usize>([[u32; 2]; N]);
 
 impl<const N: usize> RoundedRows<N> {
     pub const ZERO: Self = Self([[0; 2]; N]);
 
-    /// Fills `tile` with the results from column `left` on.
+    /// Fills `tile` with the results from column `left` on. `T` is the half type that they were rounded to.
     ///
     /// # Safety
     /// As for [`Accumulator::stage_rows`].

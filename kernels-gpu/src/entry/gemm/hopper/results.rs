@@ -4,8 +4,9 @@
 //! the tile itself. A slow epilogue, such as an activation, would keep the tensor cores waiting. So its
 //! results leave late, during the steps of the next job, in rounds of one vector to a lane.
 //!
-//! A [deep](TileShape::is_deep) tile stages half of its results at a time. The right half waits in
-//! registers until the middle of the next job, when TMA has long finished with the left.
+//! A [deep](TileShape::is_deep) tile has room for half of its results. TMA takes the left half in the
+//! next job's first step. The right half waits in registers until that job's middle step, so that the
+//! warp seldom has to wait for the room.
 
 use core::mem::offset_of;
 
@@ -45,9 +46,9 @@ pub struct Results<'a, T, L, E> {
     may_leave_late: bool,
     /// The matrix, the row and the column of `C` at which late results start.
     place: [u32; 3],
-    /// The rounds that they still need. TMA takes them all at once.
+    /// The rounds that they still need. TMA needs none, so then it only says whether results are waiting.
     rounds: u32,
-    /// Whether half of the late results wait in registers, where a pair takes one word.
+    /// Whether the right half of the late results waits in registers, as [`RoundedRows`].
     holds_half: bool,
 }
 
@@ -105,7 +106,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
     }
 
     /// Puts a job's results in the tile, after as much of the epilogue as works in registers, and sends
-    /// them unless they can leave during the next job. A deep tile then leaves them in `held` too.
+    /// them unless they can leave during the next job. A deep tile's right half then waits in `held`.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn stage<const N: usize>(
         &mut self,
@@ -175,12 +176,12 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
         }
     }
 
-    /// Rounds store whole vectors, so they need aligned matrices. A deep tile has none.
+    /// Rounds store whole vectors, so they need aligned matrices. A deep tile leaves late only by TMA.
     #[cfg_attr(gpu, inline(always))]
     fn can_leave_late(&self) -> bool {
         let output = &self.args.gemm.output;
-        let has_rounds = self.may_leave_late && !self.holds_half;
-        has_rounds && output.c.is_aligned() && output.epilogue.by_product().is_aligned()
+        let is_allowed = self.may_leave_late && !self.holds_half;
+        is_allowed && output.c.is_aligned() && output.epilogue.by_product().is_aligned()
     }
 
     /// Whether the staged results are final, and TMA cannot store them only because `C` is unaligned.
