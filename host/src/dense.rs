@@ -30,8 +30,8 @@ pub struct DenseKernels {
     pub weight_grad: Kernels<TN, Identity>,
 }
 
-/// The [`DenseKernels`] in some modules of the kernel list, each of which has all three. Each of
-/// the three may also have a tile of its own, in one more module.
+/// The [`DenseKernels`] in some modules of the kernel list, each of which has all three. `forward`
+/// and `weight_grad` may each have a tile of their own, in one more module.
 macro_rules! dense_kernels {
     (
         $(forward also has $shape:ident: $module:ident;)?

@@ -10,7 +10,7 @@ use crate::kernel::{Bounds, Target};
 pub const STEP_BYTES: u32 = 128;
 
 /// The most shared memory that Hopper gives a block.
-const HOPPER_SHARED_BYTES: u32 = 227 << 10;
+pub(crate) const HOPPER_SHARED_BYTES: u32 = 227 << 10;
 
 /// Threads in a block of every kernel but the GEMMs on tensor cores.
 pub const THREADS: u32 = 256;

@@ -108,7 +108,8 @@ impl<E: EpilogueArgs> Gemm<E> {
                     let gemm = GemmArgs { b: tma_b, ..args(schedule) };
                     // The launch before it is then the copy, which it reads.
                     let is_independent = self.is_independent && !copies_b;
-                    let args = with_tensor_maps(stream, kernels.format, gemm, is_independent)?;
+                    let args =
+                        with_tensor_maps(stream, kernels.format, (gemm, work), is_independent)?;
                     if copies_b {
                         tf32::copy(stream, (b, L::MN_MAJOR[1]), &self.split_k)?;
                     }
@@ -152,11 +153,11 @@ fn tma_can_store<E: EpilogueArgs>(Output { c, epilogue, .. }: Output<E>) -> bool
 fn with_tensor_maps<L: Layout, E: EpilogueArgs>(
     stream: &Stream,
     format: Format,
-    gemm: GemmArgs<L, E>,
+    (gemm, work): (GemmArgs<L, E>, Work),
     is_independent: bool,
 ) -> Result<HopperArgs<L, E>> {
     let (c, epilogue) = (gemm.output.c, gemm.output.epilogue);
-    let tma_epilogue = tma_can_store(gemm.output) && gemm.schedule.slices.value == 1;
+    let tma_epilogue = work.tma_stores(gemm.schedule);
     let map = |matrix: Matrix, box_rows| {
         let [.., columns] = TensorMap::position(format, 0, [0, matrix.columns]);
         let matrix = Matrix { columns, ..matrix };

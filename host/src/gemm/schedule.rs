@@ -59,10 +59,14 @@ impl Work {
         let options = kernels.iter().map(|&kernel| (kernel, self.schedule(kernel.0)));
         // A deep tile has a large one's cycles, so whether TMA stores the results decides between them.
         let best = options.min_by_key(|&((shape, _), (cycles, schedule))| {
-            let tma_stores = self.tma_can_store && schedule.slices.value == 1;
-            (has_empty_box(shape), cycles, shape.is_deep() != tma_stores)
+            (has_empty_box(shape), cycles, shape.is_deep() != self.tma_stores(schedule))
         });
         best.map(|(kernel, (_, schedule))| (kernel, schedule))
+    }
+
+    /// Whether TMA stores the results. A split GEMM writes its partial sums without it.
+    pub fn tma_stores(self, schedule: Schedule) -> bool {
+        self.tma_can_store && schedule.slices.value == 1
     }
 
     /// The blocks of one of Hopper's kernels, which stay resident and take the jobs in turn.

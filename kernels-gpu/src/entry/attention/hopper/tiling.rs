@@ -10,14 +10,12 @@ use crate::collective::matrix::tile::Tile;
 use crate::device::WARP_SIZE;
 use crate::kernel::{Bounds, Target};
 use crate::rules::Stored;
+use crate::shapes::HOPPER_SHARED_BYTES;
 
 pub const WARP_ROWS: u32 = TensorMap::RESULT_BOX_ROWS;
 pub const CONSUMER_WARPS: u32 = HOPPER_JOB_ROWS / WARP_ROWS;
 /// The warps of a warpgroup.
 pub const GROUP_WARPS: u32 = 4;
-
-/// The most that an H100 gives one block.
-const MAX_SHARED_BYTES: u32 = 227 << 10;
 
 /// The tiles of one kernel.
 #[derive(Clone, Copy)]
@@ -56,7 +54,7 @@ impl Tiling {
     /// A third warpgroup has the producer, since only whole warpgroups can give up registers.
     pub const fn bounds(self) -> Bounds {
         let bytes = self.mbarriers(2);
-        assert!(bytes <= MAX_SHARED_BYTES);
+        assert!(bytes <= HOPPER_SHARED_BYTES);
         let threads = (CONSUMER_WARPS + GROUP_WARPS) * WARP_SIZE;
         Bounds { target: Target::Hopper, ..Bounds::new(threads, 1, bytes) }
     }

@@ -2,7 +2,7 @@
 
 use super::held_rows::{GROUP, HeldRows, is_reached};
 use crate::abi::{Layout, NT, TN};
-use crate::collective::matrix::accumulator::Accumulator;
+use crate::collective::matrix::accumulator::{Accumulator, first_pair};
 use crate::collective::matrix::tile::{Tile, moved, swapped_if};
 use crate::collective::pack::Pack;
 use crate::device::hopper::{dependent_launch, store_fragments, tma, wgmma};
@@ -150,8 +150,7 @@ impl Cores for Mma {
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn stage<T: Stored>(tile: &Tile<T>, corner: [u32; 2], fragments: Fragments) {
-        let lane = lane_afresh();
-        let first = moved(corner, [lane / 4, lane % 4 * 2]);
+        let first = moved(corner, first_pair());
         for i in 0..16 {
             let offset = tile.at_from(first, [i % 2 * 8, i / 2 * 8]);
             // SAFETY: the caller's conditions, and each pair has one lane.
