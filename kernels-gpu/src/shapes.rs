@@ -155,6 +155,7 @@ impl TileShape {
     pub(crate) const fn hopper_for(self, format: Format) -> Bounds {
         let mbarriers = 2 * self.stages + self.consumer_warps();
         let bytes = self.stages * self.stage_bytes() + self.result_bytes(format) + 8 * mbarriers;
+        assert!(bytes <= HOPPER_SHARED_BYTES);
         let warps = self.consumer_warps() + if self.moves_registers() { 4 } else { 1 };
         Bounds {
             target: Target::Hopper,
@@ -166,6 +167,7 @@ impl TileShape {
     /// The columns of results that are staged at once: half of them, if the stages leave no room for all.
     pub(crate) const fn staged_columns(self, format: Format) -> u32 {
         let bytes = self.stages * self.stage_bytes() + self.rows * self.columns * format.size();
+        // An exact fit would leave nothing for the mbarriers.
         if bytes < HOPPER_SHARED_BYTES { self.columns } else { self.columns / 2 }
     }
 

@@ -58,6 +58,7 @@ impl Work {
             |shape: TileShape| self.columns + TensorMap::OPERAND_BOX_ROWS <= shape.columns;
         let options = kernels.iter().map(|&kernel| (kernel, self.schedule(kernel.0)));
         // A deep tile has a large one's cycles, so whether TMA stores the results decides between them.
+        // In any other tie, either kernel will do.
         let best = options.min_by_key(|&((shape, _), (cycles, schedule))| {
             (has_empty_box(shape), cycles, shape.is_deep() != self.tma_stores(schedule))
         });

@@ -79,7 +79,8 @@ impl<const N: usize> Accumulator<1, N> {
     }
 }
 
-/// A warp's rows in a half type, with a word for each pair. Words that nothing will read take no registers.
+/// A warp's rows in a half type, with a word for each pair. The next job reads only the right half,
+/// so the compiler keeps only that half in registers.
 pub struct RoundedRows<const N: usize>([[u32; 2]; N]);
 
 impl<const N: usize> RoundedRows<N> {

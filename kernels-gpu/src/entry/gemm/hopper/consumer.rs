@@ -69,7 +69,8 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue, const N: usize> Consumer
         let mut accumulator = Accumulator::<1, N>::zero([0, 0]);
         let mut sums_of_a = ColumnSums::<T>::new(WARP_ROWS);
         let (mut row, mut next_job) = (RowBroadcast::ZERO, job.clone());
-        // Taking them out frees their registers for the end of the job.
+        // Zeroing `held` shows the compiler that the last job's results are dead after the main loop,
+        // so the epilogue can reuse their registers.
         let last_results = replace(held, RoundedRows::ZERO);
         // `afresh` keeps the work of these two where they are called.
         let mut start_loading_row = || {

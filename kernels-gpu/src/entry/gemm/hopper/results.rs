@@ -46,10 +46,10 @@ pub struct Results<'a, T, L, E> {
     may_leave_late: bool,
     /// The matrix, the row and the column of `C` at which late results start.
     place: [u32; 3],
-    /// The rounds that they still need. TMA needs none, so then it only says whether results are waiting.
+    /// The rounds that they still need. With TMA, any value but 0 means that results are waiting.
     rounds: u32,
-    /// Whether the right half of the late results waits in registers, as [`RoundedRows`].
-    holds_half: bool,
+    /// Whether the right half of the late results may wait in registers, as [`RoundedRows`].
+    may_hold_half: bool,
 }
 
 impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
@@ -63,7 +63,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
             may_leave_late: E::MAY_BE_SLOW && !shape.is_small(),
             place: [0; 3],
             rounds: 0,
-            holds_half: E::MAY_BE_SLOW && T::STORED_AS.is_half() && shape.is_deep(),
+            may_hold_half: E::MAY_BE_SLOW && T::STORED_AS.is_half() && shape.is_deep(),
         }
     }
 
@@ -134,7 +134,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
                 }
             }
         }
-        if self.holds_half && self.args.tma_epilogue && !is_last_job {
+        if self.may_hold_half && self.args.tma_epilogue && !is_last_job {
             epilogue.with_encoding::<T>(true, |encode| *held = accumulator.round_rows(encode));
             // SAFETY: the type's conditions.
             return unsafe {
@@ -180,7 +180,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
     #[cfg_attr(gpu, inline(always))]
     fn can_leave_late(&self) -> bool {
         let output = &self.args.gemm.output;
-        let is_allowed = self.may_leave_late && !self.holds_half;
+        let is_allowed = self.may_leave_late && !self.may_hold_half;
         is_allowed && output.c.is_aligned() && output.epilogue.by_product().is_aligned()
     }
 
@@ -241,6 +241,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
     }
 
     /// Call it in each of a job's `steps`, counted from 0. By their end the last job's results have left.
+    /// `held` must be what the last [`Self::stage`] wrote.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn send_share<const N: usize>(
         &mut self,
@@ -252,7 +253,7 @@ impl<'a, T: Stored<Real = f32>, L: Layout, E: Epilogue> Results<'a, T, L, E> {
             return;
         }
         let [batch_index, corner @ ..] = self.place;
-        if self.holds_half {
+        if self.may_hold_half {
             let half = self.tile.columns;
             // SAFETY: the type's conditions. The left half is sent before the right replaces it.
             return unsafe {
